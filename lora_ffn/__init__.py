@@ -1,0 +1,37 @@
+"""LoRA fine-tuning of the feed-forward matrices of SwiGLU models.
+
+A package imports only from those above it:
+
+    config, strategies, formulas, runs, errors    options, names and the run record; no torch
+    data          files -> conversations -> token ids and labels -> prefix trees
+    model         find the FFN, load a checkpoint, attach adapters
+    engine        examples -> summed loss and gradients, plain and fast; memory estimates
+    inference     generate, score, merge, export
+    training      the loop, checkpoints, the log
+    experiments   compare strategies, activation statistics
+    reports       parameter tables, data previews, plots, HTML
+    cli           argument parsing and printing
+"""
+
+from importlib import import_module
+from typing import Any
+
+# Imported on first use, so that `--help` does not wait for torch.
+_EXPORTS = {
+    "LoraFfnError": "errors",
+    "STRATEGIES": "strategies",
+    "TrainConfig": "config.train",
+    "add_adapters": "model.adapters",
+    "finetune": "training.finetune",
+}
+__all__ = list(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _EXPORTS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_EXPORTS[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

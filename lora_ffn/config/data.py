@@ -1,0 +1,56 @@
+"""Where the rows come from, and how a row becomes tokens."""
+
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from lora_ffn.config.base import Options
+
+
+class FormatOptions(Options):
+    """How a row becomes tokens. A run remembers these for evaluation and generation."""
+
+    prompt_column: str | None = None
+    """The column that holds the user's message."""
+    completion_column: str | None = None
+    """The column that holds the reply to learn."""
+    prompt_template: str | None = None
+    """Build the user's message from several columns: "Translate {text} into {language}"."""
+    system: str | None = None
+    """A system prompt for the rows that have none."""
+    system_file: str | None = None
+    """A text file that holds the system prompt."""
+    chat_template: str | None = None
+    """A Jinja file, or a model whose template to borrow, in place of the model's own."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Arguments of the template, as JSON: '{"enable_thinking": false}'."""
+    learn: Literal["replies", "all"] = "replies"
+    """Which tokens carry the loss."""
+    max_length: PositiveInt | None = None
+    """The longest example, in tokens. By default the model's context length."""
+
+
+class SourceOptions(Options):
+    data: list[str] = []
+    """Files, folders or one hub data set."""
+    data_config: str | None = None
+    """The configuration of a hub data set."""
+    split: str | None = None
+    """The split of a hub data set, or the sheet of a workbook."""
+    encoding: str = "utf-8"
+    """The encoding of text files."""
+    skip_invalid: bool = False
+    """Drop and count invalid rows instead of stopping."""
+
+
+class DataOptions(FormatOptions, SourceOptions):
+    eval_data: list[str] = []
+    """Held-out rows. By default they are drawn from --data."""
+    eval_split: str | None = None
+    """The split of the held-out hub data set."""
+    eval_fraction: float = Field(default=0.1, ge=0, lt=1)
+    """The share of --data to hold out. 0: no held-out split and no evaluation."""
+    max_eval_rows: PositiveInt = 256
+    """Hold out no more than about this many rows of --data."""
+    seed: NonNegativeInt = 0
+    """Seeds the adapters, the row order and the held-out split."""

@@ -1,0 +1,1 @@
+"""Files to conversations, to token ids and labels, to prefix trees."""

@@ -1,0 +1,1 @@
+"""Examples to summed loss and gradients."""

@@ -1,0 +1,1 @@
+"""Compare strategies, and measure what the feed-forward blocks do."""

@@ -1,0 +1,1 @@
+"""Use an adapter: generate, score, merge and export."""

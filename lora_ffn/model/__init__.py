@@ -1,0 +1,1 @@
+"""Find a model's feed-forward blocks, load it and attach adapters."""

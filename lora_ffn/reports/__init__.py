@@ -1,0 +1,1 @@
+"""Tables, previews, plots and HTML."""
