@@ -1,0 +1,103 @@
+"""Options for using a run: evaluation, generation, merging and export."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from lora_ffn.config.base import Options
+from lora_ffn.config.data import FormatOptions, SourceOptions
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.config.model import LoadOptions
+
+MetricName = Literal["loss", "exact_match", "bleu", "chrf"]
+
+
+class BaseOptions(Options):
+    model: str | None = None
+    """The run's base model, if it is no longer where it was in training."""
+    revision: str | None = None
+    """Branch, tag or commit of a hub model. By default the one that the run was trained on."""
+
+
+class TargetOptions(LoadOptions, BaseOptions, FormatOptions):
+    """What to load. Format options that are not given are the run's own."""
+
+    target: str | None = None
+    """A run folder, or a model's hub name or folder."""
+
+
+class SamplingOptions(Options):
+    """How the next token is chosen. The model's own generation config is never consulted."""
+
+    temperature: NonNegativeFloat = 0.0
+    """0 always takes the likeliest token; higher values sample more freely."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Sample among the likeliest tokens that together have this probability."""
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Never sample a token less likely than this share of the likeliest."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, tokens that have already occurred become less likely."""
+    seed: NonNegativeInt | None = None
+    """Makes sampling repeatable."""
+
+
+class ChatConfig(SamplingOptions, TargetOptions):
+    max_new_tokens: PositiveInt = 512
+    """The longest reply."""
+
+
+class GenerateConfig(ChatConfig, SourceOptions):
+    prompt: list[str] = []
+    """One or more prompts to answer, in place of --data."""
+    batch_size: PositiveInt | None = None
+    """The most rows generated at once. By default what fits in memory."""
+    output: str | None = None
+    """Write the prompts and replies to this .jsonl or .csv file."""
+    overwrite: bool = False
+    """Replace the --output file if it exists."""
+
+
+class ScoreOptions(Options):
+    limit: PositiveInt | None = None
+    """Score this many rows, drawn at random."""
+    seed: NonNegativeInt = 0
+    """Seeds the rows that --limit draws."""
+    extract: str | None = None
+    r"""A regular expression that finds the answer for exact match; its last match counts: '#### (\S+)'."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest reply. By default half as long again as the longest reference."""
+    batch_size: PositiveInt | None = None
+    """The most rows generated at once. By default what fits in memory."""
+
+
+class EvalConfig(EngineOptions, ScoreOptions, SourceOptions, TargetOptions):
+    metrics: list[MetricName] = ["loss"]
+    """What to measure. loss includes perplexity; the others generate a reply to every prompt."""
+    base: bool = True
+    """Score the base model too, beside a run."""
+    predictions: str | None = None
+    """Write the generated replies to this .jsonl or .csv file."""
+    overwrite: bool = False
+    """Replace the --predictions file if it exists."""
+
+
+class MergeConfig(BaseOptions):
+    target: str
+    """The run folder."""
+    output: str
+    """A new or empty folder for the merged model."""
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    """Precision of the merged weights. auto: 16 bits if that keeps the adapter's update, else float32."""
+    trust_remote_code: bool = False
+    """Run Python code that ships with the checkpoint."""
+
+
+class ExportConfig(BaseOptions):
+    target: str
+    """The run folder."""
+    gguf: str | None = None
+    """Write the adapter to this new file, for llama.cpp and Ollama."""
+    output: str | None = None
+    """Write the adapter to this new or empty folder, ready for `hf upload`."""
