@@ -1,0 +1,61 @@
+"""The model card of a run: its README.md, in the form that the Hugging Face Hub reads."""
+
+from pathlib import PureWindowsPath
+
+import yaml
+
+from lora_ffn.runs import RunRecord
+
+
+def model_card(record: RunRecord) -> str:
+    """Cards get published, so this one holds no row, no system prompt and no local path."""
+    settings, adapter, results = record.settings, record.adapter, record.results
+    path = PureWindowsPath(record.base["name"])  # reads both kinds of separator
+    base = path.name if path.anchor else record.base["name"]
+    header = {"library_name": "peft", "pipeline_tag": "text-generation", "tags": ["lora", "lora_ffn"]}
+    if not path.anchor:
+        header["base_model"] = base
+    facts = {
+        "Base model": f"`{base}`" + (f", revision `{record.base['revision']}`" if record.base["revision"] else ""),
+        "Strategy": f"`{settings['strategy']}`: {', '.join(adapter['matrices'])}",
+        "Rank, alpha": f"{adapter['rank']}, {adapter['alpha']:g}",
+        "Trainable parameters": f"{adapter['trainable']:,}",
+        "Formula": adapter["formula_with_numbers"],
+        "Learning rate": f"{settings['lr']:g}, {settings['schedule']}",
+        "Base precision in training": settings["quantize"] or settings["dtype"],
+    }
+    if results:
+        facts["Training"] = f"{results['kept_step']:,} steps of {settings['batch_size']} rows"
+    if results.get("eval_loss") is not None:
+        facts["Held-out loss"] = f"{results['eval_loss_before']:.4f} before, {results['eval_loss']:.4f} after"
+    if results.get("demo"):
+        facts["Data"] = "The generated demo task that ships with lora_ffn"
+    table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
+    revision = f", revision={record.base['revision']!r}" if record.base["revision"] else ""
+    system = "\nIt was trained with a system prompt, which is in run.json.\n" if record.format.get("system") else ""
+    return f"""---
+{yaml.safe_dump(header)}---
+
+# A LoRA adapter for {base}
+
+Trained with lora_ffn {record.versions["lora-ffn"]}.
+
+| | |
+|---|---|
+{table}
+
+![The loss at each step](loss.png)
+
+## Use it
+
+In this folder, run `lora-ffn chat .`, or load it with PEFT:
+
+```python
+from peft import PeftModel
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+base = AutoModelForCausalLM.from_pretrained({base!r}{revision})
+model = PeftModel.from_pretrained(base, ".")
+tokenizer = AutoTokenizer.from_pretrained(".")
+```
+{system}"""
