@@ -1,8 +1,9 @@
 """Which checkpoint to load, and which adapters to put on it."""
 
+import re
 from typing import Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lora_ffn.config.base import Options
 from lora_ffn.strategies import Strategy
@@ -34,7 +35,7 @@ class AdapterOptions(Options):
     alpha: PositiveFloat = 32
     """The update is scaled by alpha / rank."""
     budget: PositiveInt | None = None
-    """Use the largest rank that trains at most this many parameters, keeping alpha / rank."""
+    """Use the largest rank that trains at most this many parameters, keeping the update's scale."""
     attention: bool = False
     """Adapt the attention projections as well."""
     layers: str | None = None
@@ -47,3 +48,20 @@ class AdapterOptions(Options):
     """Learn each row's magnitude apart from its direction (DoRA)."""
     init_adapter: str | None = None
     """Start from the adapter in this folder, with its rank and matrices."""
+
+    @field_validator("layers", mode="before")
+    @classmethod
+    def _check_layers(cls, value: object) -> str | None:
+        if value is None:
+            return None
+        if not (re.fullmatch(r"\d+(-\d+)?", str(value)) and _span(str(value))):
+            raise ValueError("give one layer or a rising range, such as 20-29")
+        return str(value)
+
+    def layer_range(self) -> range | None:
+        return None if self.layers is None else _span(self.layers)
+
+
+def _span(text: str) -> range:
+    first, _, last = text.partition("-")
+    return range(int(first), int(last or first) + 1)

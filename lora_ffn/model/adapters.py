@@ -1,0 +1,162 @@
+"""Put PEFT adapters on exactly the planned matrices."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from lora_ffn.config.model import AdapterOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.formulas import Matrix
+from lora_ffn.model.load import keep_trainable
+from lora_ffn.model.plan import AdapterPlan, plan_adapters
+from lora_ffn.strategies import Strategy
+
+
+def add_adapters(model: PreTrainedModel, strategy: Strategy = "gate_up", **options: Any) -> PeftModel:
+    """Adapt `model` in place and return an ordinary `PeftModel`, for any trainer.
+
+    `options` are the fields of `AdapterOptions`: rank, alpha, budget, attention, layers, dropout, rslora, dora and
+    init_adapter. The adapters are float32, initialised from torch's global generator.
+    """
+    settings = AdapterOptions(strategy=strategy, **options)
+    with ExitStack() as undo:
+        peft_model = _attach(model, settings, undo)
+        undo.pop_all()
+    return peft_model
+
+
+@contextmanager
+def adapted(model: PreTrainedModel, options: AdapterOptions) -> Iterator[PeftModel]:
+    """Adapt `model` for the length of a `with` block, then leave it exactly as it was found."""
+    with ExitStack() as undo:
+        yield _attach(model, options, undo)
+
+
+def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> PeftModel:
+    if any(isinstance(module, LoraLayer) for module in model.modules()):
+        raise LoraFfnError(
+            "This model already has adapters. Take them off with `model = peft_model.unload()`, or load it again. "
+            "To train a saved adapter further, pass init_adapter."
+        )
+    plan = plan_adapters(model, options)
+    undo.enter_context(_restoring(model))
+    keep_trainable(model)
+    training = model.training
+    if options.init_adapter:
+        config = LoraConfig.from_pretrained(options.init_adapter)
+        config.lora_dropout = options.dropout
+        config.init_lora_weights = True  # PiSSA and its like would rewrite the base weights
+        peft_model = PeftModel.from_pretrained(model, options.init_adapter, config=config, is_trainable=True)
+    else:
+        peft_model = _fresh(model, plan, options)
+
+    created = sum(parameter.numel() for parameter in peft_model.parameters() if parameter.requires_grad)
+    if created != plan.stored:
+        raise LoraFfnError(
+            f"PEFT made {created:,} adapter parameters on {type(model).__name__} where {plan.stored:,} were planned "
+            f"for {', '.join(plan.matrices)}. This layout is not supported."
+        )
+    for matrix in plan.targets:
+        if matrix.masked:
+            owner = model.get_submodule(matrix.path.rpartition(".")[0])
+            mask = _HalfMask(_lora_layer(model, matrix).lora_B["default"], matrix)
+            undo.enter_context(owner.register_forward_pre_hook(mask.install))
+    return peft_model.train(training)
+
+
+def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -> PeftModel:
+    linear = [matrix for matrix in plan.targets if not matrix.experts]
+    stacked = [matrix for matrix in plan.targets if matrix.experts]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=plan.rank,
+        lora_alpha=int(plan.alpha) if plan.alpha == int(plan.alpha) else plan.alpha,
+        lora_dropout=options.dropout,
+        use_rslora=options.rslora,
+        use_dora=plan.dora,
+        fan_in_fan_out=any(isinstance(model.get_submodule(matrix.path), Conv1D) for matrix in linear),
+        target_parameters=_short_names(stacked, [name for name, _ in model.named_parameters()], depths=[2]) or None,
+        **_module_targets(model, linear, options),
+    )
+    return get_peft_model(model, config)
+
+
+def _module_targets(model: nn.Module, targets: Sequence[Matrix], options: AdapterOptions) -> dict[str, Any]:
+    """The plainest settings that make PEFT pick exactly these modules."""
+    names = [name for name, _ in model.named_modules()]
+    # PEFT takes a bare "gate_proj" to mean the stacked experts too, and doubles their rank.
+    has_experts = any(p.ndim == 3 and name.endswith("down_proj") for name, p in model.named_parameters())
+    depths = [2] if has_experts and any(m.roles != ("attention",) for m in targets) else [1, 2]
+    if targets and (layers := options.layer_range()):
+        inside = [name for name in names if next((int(x) for x in name.split(".") if x.isdigit()), None) in layers]
+        short = _short_names(targets, inside, depths)
+        if targets[0].path not in short:
+            return {"target_modules": short, "layers_to_transform": list(layers)}
+    return {"target_modules": _short_names(targets, names, depths)}
+
+
+def _short_names(targets: Sequence[Matrix], names: Sequence[str], depths: Sequence[int]) -> list[str]:
+    """The targets' last few name parts if those match nothing else in `names`, or else their full names."""
+    paths = {matrix.path for matrix in targets}
+    for depth in depths:
+        endings = {".".join(path.split(".")[-depth:]) for path in paths}
+        if {name for name in names if ".".join(name.split(".")[-depth:]) in endings} == paths:
+            return sorted(endings)
+    return sorted(paths)
+
+
+def _lora_layer(model: nn.Module, matrix: Matrix) -> Any:
+    if not matrix.experts:
+        return model.get_submodule(matrix.path)
+    owner, _, name = matrix.path.rpartition(".")
+    return next(m for m in model.get_submodule(owner).modules() if getattr(m, "parameter_name", None) == name)
+
+
+class _HalfMask:
+    """Zeroes the gradient of the rows of B that belong to the other half of a fused [gate; up] matrix.
+
+    Those rows start at zero, so they stay zero under any gradient-based optimizer, weight decay included.
+    """
+
+    def __init__(self, b: nn.Linear, matrix: Matrix) -> None:
+        self.b = b
+        self.start = 0 if matrix.masked == "gate" else matrix.d_out.value
+        self.length = matrix.d_out.value
+        self.install()
+
+    def install(self, *_: Any) -> None:
+        """Runs before each forward pass, because sharding or copying a model replaces B and drops its hooks."""
+        weight = self.b.weight
+        if weight.requires_grad and self.zero_rows not in (weight._backward_hooks or {}).values():
+            weight.register_hook(self.zero_rows)
+
+    @torch.utils.hooks.unserializable_hook
+    def zero_rows(self, gradient: Tensor) -> Tensor:
+        gradient = gradient.clone()
+        gradient.narrow(0, self.start, self.length).zero_()
+        return gradient
+
+
+@contextmanager
+def _restoring(model: nn.Module) -> Iterator[None]:
+    """Put back every submodule, mode and `requires_grad`, and drop the attributes that PEFT adds."""
+    modules = [(module, dict(module._modules), module.training) for module in model.modules()]
+    parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    attributes = dict(vars(model))
+    try:
+        yield
+    finally:
+        vars(model).clear()
+        vars(model).update(attributes)
+        for module, children, training in modules:
+            module._modules.update(children)
+            module.training = training
+        for parameter, requires_grad in parameters:
+            parameter.requires_grad_(requires_grad)

@@ -1,0 +1,48 @@
+"""What the machine can do: its accelerator, its number formats and its free memory."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+CGROUP = Path("/sys/fs/cgroup")
+# The limit, the use, and the fields of memory.stat for file cache that the kernel can drop. Version 2, then 1.
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes", ("total_inactive_file", "total_active_file")),
+]
+
+
+def default_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+def has_bfloat16(device: torch.device | str) -> bool:
+    """Whether the device multiplies bfloat16 natively. Emulation works too, but is far slower than float32."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        return torch.version.hip is not None or torch.cuda.get_device_capability(device)[0] >= 8
+    if device.type == "cpu":
+        return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return False
+
+
+def free_memory(device: torch.device | str) -> int:
+    """The bytes that this process can still allocate on the device, within a container's limit."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    if device.type == "mps":
+        return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+
+    free = psutil.virtual_memory().available
+    for limit, used, cache in _CGROUP_FILES:
+        with suppress(OSError, ValueError):  # no such cgroup, or its limit is "max"
+            stat = dict(line.split() for line in (CGROUP / limit).with_name("memory.stat").read_text().splitlines())
+            held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in cache)
+            free = min(free, max(0, int((CGROUP / limit).read_text()) - held))
+    return free

@@ -1,0 +1,202 @@
+"""Load a checkpoint's config, tokenizer and weights, or say why that cannot be done."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+    StrictDataclassError,
+)
+from safetensors import SafetensorError
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from lora_ffn.config.model import Dtype, ModelOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.hardware import default_device, has_bfloat16
+
+
+def load_config(options: ModelOptions) -> PreTrainedConfig:
+    path = Path(options.model).expanduser()
+    if path.is_file():
+        raise LoraFfnError(f"{path} is a file. --model takes the folder that holds config.json and the weights.")
+    if path.is_dir() and not (path / "config.json").exists():
+        if (path / "adapter_config.json").exists():
+            raise LoraFfnError(
+                f"{path} holds an adapter, not a model. Pass its base as --model; to train it further, add "
+                f"--init-adapter {path}."
+            )
+        raise LoraFfnError(f"{path} has no config.json. --model takes a folder in the transformers format.")
+    with _explained(options, "config"):
+        return AutoConfig.from_pretrained(**_source(options))
+
+
+def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
+    config = load_config(options)
+    with _explained(options, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(**_source(options), config=config)
+    # Without its files, a tokenizer class may still build, holding nothing but its special tokens.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise LoraFfnError(f"{options.model} has no tokenizer files. Save the tokenizer beside the weights.")
+    return tokenizer
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def is_quantized(options: ModelOptions, config: PreTrainedConfig) -> bool:
+    """Whether the weights will be held in 4 bits, on request or because they were saved so."""
+    return options.quantize is not None or bool(_saved_quantization(config).get("load_in_4bit"))
+
+
+def resolve_dtype(dtype: Dtype, device: torch.device | str) -> torch.dtype:
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    if has_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if torch.device(device).type == "cuda" else torch.float32
+
+
+def empty_model(options: ModelOptions) -> PreTrainedModel:
+    """The model's structure on the meta device. Only config.json is read."""
+    config = load_config(options)
+    with _explained(options, "model"), torch.device("meta"):
+        return _auto_class(options, config).from_config(config, trust_remote_code=options.trust_remote_code)
+
+
+def load_model(options: ModelOptions, device: torch.device | str | None = None) -> PreTrainedModel:
+    """The model with its weights on `device`, in eval mode."""
+    device = torch.device(device or default_device())
+    config = load_config(options)
+    dtype = resolve_dtype(options.dtype, device)
+    settings = _quantization(options, config)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        settings["attn_implementation"] = "eager"  # the default, SDPA, ignores the cap
+    with _explained(options, "weights"):
+        model, report = _auto_class(options, config).from_pretrained(
+            **_source(options),
+            **settings,
+            dtype=dtype,
+            device_map={"": device},
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
+        )
+    if random := sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]):
+        raise LoraFfnError(
+            f"{options.model} lacks {len(random)} of the weights that its config.json describes, such as {random[0]}, "
+            "or holds them in another shape. They would be random. Use a complete language-model checkpoint."
+        )
+    if is_quantized(options, config):
+        for layer in quantized_layers(model):
+            layer.compute_dtype = dtype  # a saved checkpoint may name one that this device lacks
+        keep_trainable(model)
+    return model.eval()
+
+
+def quantized_layers(model: torch.nn.Module) -> list[Any]:
+    """The model's bitsandbytes 4-bit layers."""
+    return [module for module in model.modules() if hasattr(module._parameters.get("weight"), "quant_state")]
+
+
+def keep_trainable(model: torch.nn.Module) -> None:
+    """Stop bitsandbytes from repacking 4-bit weights at the first evaluation on a CPU with AVX-512 bf16.
+
+    The repacked form has no backward pass.
+    """
+    for layer in quantized_layers(model):
+        layer.support_avx512bf16_for_cpu = False
+
+
+def _source(options: ModelOptions) -> dict[str, Any]:
+    return {
+        "pretrained_model_name_or_path": str(Path(name).expanduser()) if (name := options.model)[:1] == "~" else name,
+        "revision": options.revision,
+        "trust_remote_code": options.trust_remote_code,
+    }
+
+
+def _auto_class(options: ModelOptions, config: PreTrainedConfig) -> Any:
+    if not getattr(config, "is_encoder_decoder", False):
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(config, "auto_map", {}):
+            return AutoModelForCausalLM
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return AutoModelForImageTextToText
+    raise LoraFfnError(
+        f'{options.model} is a "{config.model_type}" model, not a decoder-only language model. '
+        "Choose one such as Llama, Qwen or Gemma."
+    )
+
+
+def _saved_quantization(config: PreTrainedConfig) -> dict[str, Any]:
+    return dict(getattr(config, "quantization_config", None) or {})
+
+
+def _quantization(options: ModelOptions, config: PreTrainedConfig) -> dict[str, Any]:
+    saved = _saved_quantization(config)
+    if saved and not saved.get("load_in_4bit"):
+        method = "8-bit bitsandbytes" if saved.get("load_in_8bit") else saved.get("quant_method", "another method")
+        raise LoraFfnError(
+            f"{options.model} is quantised with {method}, and only bitsandbytes 4-bit is supported. "
+            "Use the unquantised checkpoint, with --quantize nf4 if memory is short."
+        )
+    if is_quantized(options, config) and find_spec("bitsandbytes") is None:
+        raise LoraFfnError('4-bit weights need bitsandbytes. Install it with: pip install "lora-ffn[nf4]"')
+    if saved or not options.quantize:
+        return {}
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    return {"quantization_config": nf4}
+
+
+@contextmanager
+def _explained(options: ModelOptions, part: str) -> Iterator[None]:
+    """Turn the libraries' failures to load into one message."""
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
+        raise LoraFfnError(_explain(error, options, part)) from error
+
+
+def _explain(error: BaseException, options: ModelOptions, part: str) -> str:
+    name = options.model
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, GatedRepoError):
+            return (
+                f"{name} is gated, and you have no access yet. Accept its terms at https://huggingface.co/{name}, "
+                "then log in with `hf auth login` or set HF_TOKEN."
+            )
+        if isinstance(cause, RepositoryNotFoundError | HFValidationError):
+            return (
+                f'There is no folder or hub model "{name}". Check the spelling; for a private model, '
+                "log in with `hf auth login`."
+            )
+        if isinstance(cause, RevisionNotFoundError):
+            return f'{name} has no revision "{options.revision}". Check --revision.'
+        if isinstance(cause, LocalEntryNotFoundError):
+            return (
+                f'"{name}" is not a folder, its {part} cannot be found in the cache, and the hub cannot be reached. '
+                "Check the spelling and the connection."
+            )
+        cause = cause.__cause__ or cause.__context__
+    if "trust_remote_code" in str(error) and not options.trust_remote_code:
+        return f"{name} only loads by running Python code of its own. Read that code, then pass --trust-remote-code."
+    return f"Cannot load the {part} of {name}: {' '.join(str(error).split())}"
