@@ -51,6 +51,8 @@ class ChatConfig(SamplingOptions, TargetOptions):
 class GenerateConfig(ChatConfig, SourceOptions):
     prompt: list[str] = []
     """One or more prompts to answer, in place of --data."""
+    raw: bool = False
+    """Continue the prompt as plain text, with no chat template. For runs trained on plain text."""
     batch_size: PositiveInt | None = None
     """The most rows generated at once. By default what fits in memory."""
     output: str | None = None
@@ -89,7 +91,7 @@ class MergeConfig(BaseOptions):
     output: str
     """A new or empty folder for the merged model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    """Precision of the merged weights. auto: 16 bits if that keeps the adapter's update, else float32."""
+    """Precision of the merged weights. auto: as in training, or float32 if that would blur the update."""
     trust_remote_code: bool = False
     """Run Python code that ships with the checkpoint."""
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from peft import PeftModel
 from torch import Tensor, nn
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.inference import SamplingOptions
 from lora_ffn.errors import LoraFfnError
@@ -95,6 +95,11 @@ def complete(
             replies = _complete_stock(bare, ordered, rules, size, fixed_rope, streamer)
     found = dict(zip(distinct, replies, strict=True))
     return [list(found[key]) for key in keys]
+
+
+def reply_text(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
+    """Special tokens stay, because they mark reasoning and tool calls."""
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
 @contextmanager
