@@ -2,7 +2,7 @@
 
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args, get_origin
 
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
@@ -12,7 +12,34 @@ from lora_ffn.errors import LoraFfnError, did_you_mean
 
 def flag(name: str) -> str:
     """The command-line spelling of an option."""
-    return "--" + name.replace("_", "-")
+    return "--json" if name == "as_json" else "--" + name.replace("_", "-")
+
+
+def _spelt_loosely(value: Any, annotation: Any) -> Any:
+    """A path where text is wanted, and a lone value where a list is."""
+    if isinstance(value, list | tuple):
+        return [fspath(item) if isinstance(item, PathLike) else item for item in value]
+    value = fspath(value) if isinstance(value, PathLike) else value
+    takes_list = list in map(get_origin, (annotation, *get_args(annotation)))
+    return [value] if takes_list and isinstance(value, str | int | float) else value
+
+
+def _read_yaml(path: str | Path) -> dict[str, Any]:
+    """Values stay text, as a flag's do, and take the option's type. YAML's own rules make `on` True and `010` eight."""
+    try:
+        root = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader) or yaml.MappingNode("", [])
+        if not isinstance(root, yaml.MappingNode):
+            raise LoraFfnError(f'{path} must hold one "option: value" a line.')
+        values: dict[str, Any] = {}
+        for key, node in root.value:
+            name = str(key.value).replace("-", "_")
+            if name in values:
+                raise LoraFfnError(f'{path}, line {key.start_mark.line + 1}: "{key.value}" is set twice.')
+            typed = isinstance(node, yaml.MappingNode) or node.tag.endswith(":null")
+            values[name] = (yaml.SafeLoader if typed else yaml.BaseLoader)("").construct_object(node, deep=True)
+        return values
+    except (OSError, yaml.YAMLError) as error:
+        raise LoraFfnError(f"Cannot read {path}: {error}") from None
 
 
 class Options(BaseModel):
@@ -23,15 +50,20 @@ class Options(BaseModel):
     )
 
     def __init__(self, **values: Any) -> None:
+        for name, info in type(self).model_fields.items():
+            if name in values:
+                values[name] = _spelt_loosely(values[name], info.annotation)
         try:
-            super().__init__(**{name: fspath(v) if isinstance(v, PathLike) else v for name, v in values.items()})
+            super().__init__(**values)
         except ValidationError as error:
             problem = error.errors()[0]
-            name = str(problem["loc"][0])
+            name = str(next(iter(problem["loc"]), ""))
             if problem["type"] == "extra_forbidden":
                 message = f'There is no option "{name}".{did_you_mean(name, type(self).model_fields)}'
             elif problem["type"] == "missing":
                 message = f"{flag(name)} is required."
+            elif not name:  # a rule over several options
+                message = problem["msg"].removeprefix("Value error, ")
             else:
                 message = f"{flag(name)} cannot be {problem['input']!r}. {problem['msg']}."
             raise LoraFfnError(message) from None
@@ -43,13 +75,8 @@ class Options(BaseModel):
     @classmethod
     def from_yaml(cls, path: str | Path, **overrides: Any) -> Self:
         """Options from a YAML mapping, whose keys are spelt with dashes or underscores."""
+        values = _read_yaml(path)
         try:
-            values = yaml.safe_load(Path(path).read_bytes()) or {}
-        except (OSError, yaml.YAMLError) as error:
-            raise LoraFfnError(f"Cannot read {path}: {error}") from None
-        if not isinstance(values, dict):
-            raise LoraFfnError(f'{path} must hold one "option: value" a line.')
-        try:
-            return cls(**{str(key).replace("-", "_"): value for key, value in values.items()} | overrides)
+            return cls(**values | overrides)
         except LoraFfnError as error:
             raise LoraFfnError(f"{path}: {error}") from None

@@ -1,0 +1,121 @@
+"""The stock forward pass with its costly parts replaced, doing no more arithmetic than the gradient needs."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.data.tree import build_tree, micro_batches
+from lora_ffn.engine.attention import IMPLEMENTATION, TreeAttention
+from lora_ffn.engine.base import Engine, Patch, patched
+from lora_ffn.engine.ffn import fused_ffn, is_fusable
+from lora_ffn.engine.head import Labels, cross_entropy
+from lora_ffn.engine.pointwise import fast_norm, fast_rotary
+from lora_ffn.engine.projection import Projection, is_frozen_linear, is_projection, project
+from lora_ffn.model.layout import Layout
+
+# A CPU's products gain little beyond this many tokens a pass, while memory grows and the caches overflow.
+CPU_PASS_TOKENS = 1024
+
+
+def mixes_only_by_attention(layout: Layout) -> bool:
+    """Whether rows can share a pass. Convolutions and recurrences would carry one row into the next."""
+    kinds = set(getattr(layout.config, "layer_types", None) or [])
+    convolves = any(isinstance(module, nn.Conv1d) for layer in layout.layers for module in layer.modules())
+    return kinds <= {"full_attention", "sliding_attention"} and not convolves
+
+
+def _has_dropout(model: nn.Module, config: Any) -> bool:
+    """Examples that shared a token would also share its dropout mask."""
+    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
+    rates += [rate for name, rate in vars(config).items() if name.endswith(("dropout", "layerdrop", "jitter_noise"))]
+    return any(rates)
+
+
+def _fixed_rope_length(config: Any) -> int:
+    """Past this length dynamic and long RoPE change their frequencies, for every row of the pass."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = [
+        rule.get("original_max_position_embeddings", config.max_position_embeddings)
+        for rule in (rope, *rope.values())
+        if isinstance(rule, dict) and rule.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(lengths, default=sys.maxsize)
+
+
+class FastEngine(Engine):
+    """With `trees` a pass is a prefix tree of many rows. Without, it is one row through the stock attention."""
+
+    name = "fast"
+
+    def __init__(self, model: Any, options: EngineOptions, trees: bool) -> None:
+        super().__init__(model, options)
+        self.trees = trees
+        self.dropout = _has_dropout(model, self.layout.config)
+        self.rope_length = _fixed_rope_length(self.layout.config)
+        self.head = model.get_output_embeddings()
+        if not is_frozen_linear(self.head):
+            raise NotImplementedError("an output head that is not a frozen matrix")
+        self.fused = [ffn for ffn in self.layout.ffns if is_fusable(ffn)]
+        self.patches = list(self._patches())
+        rows = "a row at a time" if not trees else "no padding" if self.dropout else "prefix tree"
+        self.description = f"fast ({rows}, {'fused FFN, ' if self.fused else ''}head on labels only)"
+
+    def _patches(self) -> Iterator[Patch]:
+        modules = [module for layer in self.layout.layers for module in layer.modules()]
+        for module in modules:
+            if is_projection(module):
+                yield module, "forward", partial(project, module)
+            elif norm := fast_norm(module):
+                yield module, "forward", norm
+        for ffn in self.fused:
+            yield ffn.module, "forward", partial(fused_ffn, ffn)
+        for source in {sys.modules[type(module).__module__] for module in modules}:
+            stock = getattr(source, "apply_rotary_pos_emb", None)
+            if stock and (rotary := fast_rotary(stock)):
+                yield source, "apply_rotary_pos_emb", rotary
+        if self.trees:
+            yield self.layout.config, "_attn_implementation_internal", IMPLEMENTATION
+
+    def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
+        alone = [not self.trees or len(example.input_ids) > self.rope_length for example in examples]
+        rest = [i for i in range(len(examples)) if not alone[i]]
+        limit = self.options.micro_batch_tokens or CPU_PASS_TOKENS
+        preferred = CPU_PASS_TOKENS if self.device.type == "cpu" else sys.maxsize
+        groups = micro_batches([examples[i] for i in rest], limit, preferred, self._shares(training))
+        return [[rest[i] for i in group] for group in groups] + [[i] for i in range(len(examples)) if alone[i]]
+
+    def _shares(self, training: bool) -> bool:
+        return not (training and self.dropout)
+
+    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
+        if len(examples[0].input_ids) > self.rope_length:  # its last token counts towards the length that RoPE sees
+            examples = [Example([*examples[0].input_ids, 0], [*examples[0].labels, IGNORE])]
+        tree = build_tree(examples, self._shares(training))
+        labels = Labels.of(tree, self.device)
+        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(tree.tokens).to(self.device)[None]}
+        if self.trees:
+            inputs["position_ids"] = torch.from_numpy(tree.positions).to(self.device)[None]
+            inputs["tree_attention"] = TreeAttention(tree)
+        results = []
+
+        def head(states: Tensor) -> Tensor:
+            hidden = states.squeeze(0).index_select(0, labels.nodes)
+            projection = Projection.of(self.head)
+            results.append((hidden, *cross_entropy(hidden, projection, labels, self.layout.config, scale)))
+            return states.new_zeros(1, 1, 1)
+
+        # Nothing reads the last layer's output at a position without a label.
+        last = [ffn for ffn in self.fused if ffn.layer == len(self.layout.layers) - 1]
+        narrowed = [(ffn.module, "forward", partial(fused_ffn, ffn, rows=labels.nodes)) for ffn in last]
+        with patched([*self.patches, *narrowed, (self.head, "forward", head)]):
+            self.model(**inputs, use_cache=False)
+            [(hidden, losses, dhidden)] = results
+            if dhidden is not None:
+                hidden.backward(dhidden)
+        return losses.new_zeros(len(examples)).index_add_(0, labels.owners, losses)

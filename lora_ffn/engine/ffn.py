@@ -1,0 +1,69 @@
+"""The gated feed-forward block as one autograd node, for any subset of adapted matrices."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lora_ffn.engine.projection import Projection, is_projection
+from lora_ffn.model.layout import Ffn
+
+
+def _matrices(ffn: Ffn) -> list[nn.Module]:
+    """Gate, up and down, or the fused gate-and-up and down."""
+    return [getattr(ffn.module, name) for name in dict.fromkeys([ffn.gate, ffn.up, ffn.down]) if name]
+
+
+def is_fusable(ffn: Ffn) -> bool:
+    return ffn.kind in ("gated", "fused") and all(map(is_projection, _matrices(ffn)))
+
+
+def _gate_and_up(outputs: list[Tensor]) -> tuple[Tensor, ...]:
+    return outputs[0].chunk(2, dim=1) if len(outputs) == 1 else tuple(outputs)
+
+
+class _GatedFfn(torch.autograd.Function):
+    """y = down(act(gate(x)) ⊙ up(x)), with x and y [tokens, d_model].
+
+    Of the four [tokens, d_ff] tensors only gate(x) and up(x) are kept. The other two cost one pass each to redo.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, matrices: list[Projection], act: Callable[[Tensor], Tensor], x: Tensor, *adapters: Tensor | None
+    ) -> Tensor:
+        *inward, down = matrices
+        outputs, lows = zip(*(matrix.forward(x) for matrix in inward), strict=True)
+        gate, up = _gate_and_up(list(outputs))
+        y, down_low = down.forward(act(gate) * up)
+        ctx.matrices, ctx.act = matrices, act
+        ctx.save_for_backward(x if any(low is not None for low in lows) else None, gate, up, down_low, *lows)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, up, down_low, *lows = ctx.saved_tensors
+        *inward, down = ctx.matrices
+        with torch.enable_grad():  # the model's own activation supplies its derivative
+            gate = gate.detach().requires_grad_()
+            activated = ctx.act(gate)
+        hidden = None if down_low is None else activated * up
+        dhidden, *down_grads = down.backward(grads[0], hidden, down_low, True)
+        dup = dhidden * activated
+        [dgate] = torch.autograd.grad(activated, gate, dhidden.mul_(up))
+        doutputs = [torch.cat([dgate, dup], dim=1)] if len(inward) == 1 else [dgate, dup]
+        dx, adapter_grads = None, []
+        for matrix, dy, low in zip(inward, doutputs, lows, strict=True):
+            dx, da, db = matrix.backward(dy, x, low, ctx.needs_input_grad[2], dx)
+            adapter_grads += [da, db]
+        return None, None, dx, *adapter_grads, *down_grads
+
+
+def fused_ffn(ffn: Ffn, x: Tensor, rows: Tensor | None = None) -> Tensor:
+    """Stands in for the forward pass of a block that `is_fusable`. Given `rows`, the other tokens get zeros."""
+    matrices = [Projection.of(module) for module in _matrices(ffn)]
+    adapters = [factor for matrix in matrices for factor in (matrix.a, matrix.b)]
+    flat = x.flatten(0, -2)
+    y = _GatedFfn.apply(matrices, ffn.act, flat if rows is None else flat.index_select(0, rows), *adapters)
+    return (y if rows is None else torch.zeros_like(flat).index_copy(0, rows, y)).view_as(x)

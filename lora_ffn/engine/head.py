@@ -1,0 +1,81 @@
+"""Cross-entropy and its gradient from hidden states, on labelled positions only and a chunk of logits at a time."""
+
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_ffn.data.tree import Tree
+from lora_ffn.engine.projection import Projection
+
+
+def chunk_rows(device: torch.device) -> int:
+    """The most positions whose logits exist at once."""
+    return 256 if device.type == "cpu" else 1024
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A tree's labels on the device. A node where examples branch has several; duplicates are one pair."""
+
+    nodes: Tensor  # [rows] the nodes that predict something
+    counts: Tensor  # [rows] how many labels each has
+    rows: Tensor  # [pairs] the row of each distinct (node, target), ascending
+    targets: Tensor  # [pairs]
+    shares: Tensor  # [pairs] the pair's share of its row's labels
+    pairs: Tensor  # [labels] each label's pair
+    owners: Tensor  # [labels] each label's example
+    chunks: list[tuple[slice, slice]]  # rows and their pairs
+
+    @classmethod
+    def of(cls, tree: Tree, device: torch.device) -> "Labels":
+        nodes, rows, counts = np.unique(tree.sources, return_inverse=True, return_counts=True)
+        distinct, pairs, repeats = np.unique(rows << 32 | tree.targets, return_inverse=True, return_counts=True)
+        rows, targets = distinct >> 32, distinct & 0xFFFFFFFF
+        edges = np.linspace(0, len(nodes), math.ceil(len(nodes) / chunk_rows(device)) + 1).astype(int)
+        chunks = [(slice(a, b), slice(*np.searchsorted(rows, [a, b]))) for a, b in pairwise(edges)]
+        shares = (repeats / counts[rows]).astype(np.float32)
+        arrays = nodes, counts, rows, targets, shares, pairs, tree.owners
+        return cls(*(torch.from_numpy(array).to(device) for array in arrays), chunks)  # type: ignore[call-arg]
+
+
+def _logit_rule(config: Any) -> tuple[float, float | None]:
+    """What the family does to the head's output: a factor (Cohere, Granite), then a soft cap (Gemma)."""
+    factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    return factor, getattr(config, "final_logit_softcapping", None)
+
+
+@torch.no_grad()
+def cross_entropy(
+    hidden: Tensor, head: Projection, labels: Labels, config: Any, scale: float | None
+) -> tuple[Tensor, Tensor | None]:
+    """Each label's loss, and the gradient of `scale` times their sum with respect to `hidden` [rows, d_model].
+
+    A row's gradient is count · (softmax(logits) - its targets' shares) W, so no logits outlive their chunk.
+    """
+    factor, cap = _logit_rule(config)
+    losses = torch.empty_like(labels.shares)
+    dhidden = torch.empty_like(hidden)
+    for rows, pairs in labels.chunks:
+        logits = head.forward(hidden[rows])[0].float()
+        if factor != 1:
+            logits *= factor
+        slope = None
+        if cap is not None:
+            slope = logits.div_(cap).tanh_().square().neg_().add_(1)
+            logits *= cap
+        logits = logits.log_softmax(-1)
+        picked = labels.rows[pairs] - rows.start, labels.targets[pairs]
+        losses[pairs] = -logits[picked]
+        if scale is not None:
+            logits.exp_()[picked] -= labels.shares[pairs]
+            if slope is not None:
+                logits *= slope
+            direction, *_ = head.backward(logits.to(hidden.dtype), None, None, need_dx=True)
+            assert direction is not None
+            dhidden[rows] = direction * (labels.counts[rows, None] * (scale * factor))
+    return losses[labels.pairs], None if scale is None else dhidden

@@ -1,0 +1,135 @@
+"""Estimate the peak memory of training, and size the passes to fit."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.engine.attention import KEPT_SCORES, has_fused_kernel
+from lora_ffn.engine.base import Engine
+from lora_ffn.engine.head import chunk_rows
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.hardware import free_memory
+from lora_ffn.model.layout import Layout, find_layout
+from lora_ffn.model.load import default_device
+
+GIB = 2**30
+RUNTIME = 600 * 2**20  # the interpreter and libraries on a CPU; the context and workspaces on a GPU
+NF4_BYTES = 0.5 + 4 / 64  # four bits a weight, and at most a float32 scale for each 64
+SLACK = 1.15  # what the allocator holds beyond the live activations
+
+
+@dataclass(frozen=True)
+class MemoryEstimate:
+    """Bytes on one device at the peak of a training step."""
+
+    weights: int
+    optimizer: int  # the adapters, their gradients and AdamW's two moments, in float32
+    activations: int
+    runtime: int = RUNTIME
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.optimizer + self.activations + self.runtime
+
+
+def _activations(
+    layout: Layout, tokens: int, dtype: torch.dtype, device: torch.device, checkpointing: bool, plain: bool = False
+) -> int:
+    """What the layers keep for the backward pass, plus the larger of one layer's and the head's working space."""
+    config, size = layout.config, dtype.itemsize
+    d_model, heads = config.hidden_size, config.num_attention_heads
+    width = getattr(config, "head_dim", None) or d_model // heads
+    d_ff = max(ffn.d_ff * (getattr(config, "num_experts_per_tok", 1) if ffn.experts > 1 else 1) for ffn in layout.ffns)
+    if has_fused_kernel(device):  # it keeps query, key, value and output at full width
+        attention = tokens * 4 * heads * width
+    else:
+        key_heads = getattr(config, "num_key_value_heads", None) or heads
+        attention = tokens * (heads + 2 * key_heads) * width + heads * min(KEPT_SCORES, tokens * tokens // 2)
+    layer = size * (tokens * (3 * d_model + 2 * d_ff) + attention)
+    if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
+        layer *= 2  # autograd keeps every intermediate
+    kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer
+    logits = (tokens * 14 if plain else min(tokens, chunk_rows(device)) * 10) * config.vocab_size
+    return int(SLACK * (kept + max(logits, size * tokens * (4 * d_ff + 4 * d_model))))
+
+
+def estimate_memory(
+    model: Any,
+    trainable: int,
+    tokens: int,
+    dtype: torch.dtype,
+    *,
+    quantized: bool = False,
+    checkpointing: bool = False,
+    shards: int = 1,
+    device: torch.device | None = None,
+) -> MemoryEstimate:
+    """The fast engine's peak for passes of `tokens` tokens. `model` has no adapters, and may be on the meta device."""
+    layout = find_layout(model)
+    in_layers = sum(p.numel() for layer in layout.layers for p in layer.parameters())
+    outside = sum(p.numel() for p in model.parameters()) - in_layers
+    layer_bytes = in_layers * (NF4_BYTES if quantized else dtype.itemsize)
+    # A sharded layer is gathered while it runs and the next is prefetched; a 4-bit matrix is unpacked for each product.
+    whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized else 0
+    weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
+    activations = _activations(layout, tokens, dtype, device or default_device(), checkpointing)
+    return MemoryEstimate(weights, 16 * trainable, activations)
+
+
+def check_fits(
+    model: Any,
+    trainable: int,
+    longest: int,
+    dtype: torch.dtype,
+    device: torch.device,
+    *,
+    quantized: bool,
+    shards: int = 1,
+) -> None:
+    """Refuse, before any weights load, a model that cannot train even one row at a time with checkpointing."""
+    free = free_memory(device)
+
+    def need(
+        tokens: int = longest, dtype: torch.dtype = dtype, quantized: bool = quantized, shards: int = shards
+    ) -> int:
+        options: dict[str, Any] = {"quantized": quantized, "checkpointing": True, "shards": shards, "device": device}
+        return estimate_memory(model, trainable, tokens, dtype, **options).total
+
+    if need() <= free:
+        return
+    shorter = next((n for n in (2**k for k in range(17, 6, -1)) if n < longest and need(tokens=n) <= free), longest)
+    devices = next((n for n in (2, 4, 8, 16, 32, 64) if n > shards and need(shards=n) <= free), shards)
+    remedies = {
+        "--dtype bfloat16": need(dtype=torch.bfloat16),
+        "--quantize nf4": need(quantized=True),
+        "--dtype bfloat16 --quantize nf4": need(dtype=torch.bfloat16, quantized=True) if dtype.itemsize > 2 else need(),
+        f"--max-length {shorter}": need(tokens=shorter),
+        f"sharding it over {devices} such devices": need(shards=devices),
+    }
+    fitting = [f"{remedy} ({size / GIB:.1f} GiB)" for remedy, size in remedies.items() if size <= free]
+    advice = f"It would fit with {', or '.join(fitting)}." if fitting else "Choose a smaller model."
+    raise LoraFfnError(
+        f"Training this model on rows of {longest:,} tokens needs about {need() / GIB:.1f} GiB, "
+        f"and {device} has {free / GIB:.1f} GiB free. {advice}"
+    )
+
+
+def fit_passes(engine: Engine, longest: int, training: bool) -> EngineOptions:
+    """The engine's options, with what the user left open chosen to fit the memory that the loaded model leaves."""
+    options, device = engine.options, engine.device
+    dtype = engine.model.get_input_embeddings().weight.dtype
+    room = 0.85 * free_memory(device) - 12 * sum(parameter.numel() for parameter in engine.trainable)
+
+    def fits(tokens: int, checkpointing: bool) -> bool:
+        plain = engine.name == "plain"
+        return _activations(engine.layout, tokens, dtype, device, checkpointing or not training, plain) <= room
+
+    checkpointing = options.activation_checkpointing == "on"
+    if options.activation_checkpointing == "auto":
+        checkpointing = not fits(longest, False)
+    # Powers of two, so that a small change in free memory seldom changes the split, and with it the rounding.
+    sizes = [2**k for k in range(12 if device.type == "cpu" else 14, 6, -1)]
+    tokens = options.micro_batch_tokens or next((size for size in sizes if fits(size, checkpointing)), sizes[-1])
+    return options.replace(micro_batch_tokens=tokens, activation_checkpointing="on" if checkpointing else "off")

@@ -1,0 +1,104 @@
+"""A frozen linear map with an optional LoRA update, and its hand-written gradient."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from lora_ffn.engine.products import product
+
+
+def is_frozen_linear(module: nn.Module) -> bool:
+    known = type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "Linear4bit"
+    return known and not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def is_projection(module: Any) -> bool:
+    """Whether `Projection` computes what `module` does. DoRA, dropout and stacked adapters are left to PEFT."""
+    if not isinstance(module, LoraLayer):
+        return is_frozen_linear(module)
+    name, *others = module.lora_A or [None]
+    return (
+        module.active_adapters == [name]
+        and not (others or module.lora_variant or module.lora_bias[name] or module.merged or module.disable_adapters)
+        and isinstance(module.lora_dropout[name], nn.Identity)
+        and is_frozen_linear(module.base_layer)
+    )
+
+
+@dataclass(frozen=True)
+class Projection:
+    """y = x Wᵀ + bias + scale · (x Aᵀ) Bᵀ, with x [tokens, in], W [out, in], A [rank, in] and B [out, rank].
+
+    The update is added inside the base product. Rounding x Wᵀ to 16 bits first would lose a small update.
+    """
+
+    stored: Any  # W as the module holds it: maybe transposed, maybe in 4 bits
+    transposed: bool
+    bias: Tensor | None
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, module: Any) -> "Projection":
+        """Call this inside the forward pass: a sharded weight is whole only there."""
+        base = getattr(module, "base_layer", module)
+        frozen = base.weight, isinstance(base, Conv1D), base.bias
+        if base is module:
+            return cls(*frozen)
+        [name] = module.active_adapters
+        return cls(*frozen, module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
+
+    def weight(self, dtype: torch.dtype) -> Tensor:
+        if state := getattr(self.stored, "quant_state", None):
+            from bitsandbytes.functional import dequantize_4bit
+
+            return dequantize_4bit(self.stored.data, state).to(dtype)
+        return self.stored.T if self.transposed else self.stored
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """y, and the low-rank activations x Aᵀ that `backward` needs."""
+        low = y = None
+        if self.bias is not None:
+            y = self.bias.to(x.dtype).repeat(len(x), 1)
+        if self.a is not None and self.b is not None:
+            low = product(x, self.a.to(x.dtype).T)
+            y = product(low, (self.b * self.scale).to(x.dtype).T, y)
+        return product(x, self.weight(x.dtype).T, y), low
+
+    def backward(
+        self, dy: Tensor, x: Tensor | None, low: Tensor | None, need_dx: bool, dx: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+        """The gradients of x (added onto `dx`), A and B. A frozen matrix needs neither `x` nor `low`."""
+        da = db = None
+        if self.a is not None and self.b is not None:
+            assert x is not None and low is not None
+            dlow = product(dy, (self.b * self.scale).to(dy.dtype))
+            da = product(dlow.T, x).to(self.a.dtype)
+            db = product(low.T, dy).T.to(self.b.dtype) * self.scale
+            if need_dx:
+                dx = product(dlow, self.a.to(dy.dtype), dx)
+        return product(dy, self.weight(dy.dtype), dx) if need_dx else None, da, db
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, *adapter: Tensor | None) -> Tensor:
+        y, low = projection.forward(x)
+        ctx.projection = projection
+        ctx.save_for_backward(None if low is None else x, low)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.projection.backward(grads[0], *ctx.saved_tensors, ctx.needs_input_grad[1])
+
+
+def project(module: nn.Module, x: Tensor) -> Tensor:
+    """Stands in for the forward pass of a module that `is_projection`."""
+    projection = Projection.of(module)
+    return _Project.apply(projection, x.flatten(0, -2), projection.a, projection.b).unflatten(0, x.shape[:-1])

@@ -1,0 +1,35 @@
+"""Set up a process of our own for CPU speed. Library calls leave the caller's process alone."""
+
+import ctypes
+import os
+import platform
+
+import psutil
+
+
+def _launcher_chose_one_thread() -> bool:
+    """`accelerate launch` and `torchrun` set OMP_NUM_THREADS=1 when the user has set nothing."""
+    launched = "ACCELERATE_MIXED_PRECISION" in os.environ or "TORCHELASTIC_RUN_ID" in os.environ
+    if not launched or os.environ.get("OMP_NUM_THREADS") != "1":
+        return False
+    try:
+        launcher = psutil.Process(os.getppid())
+        asked = any(word.replace("-", "_").startswith("__num_cpu_threads") for word in launcher.cmdline())
+        return not asked and "OMP_NUM_THREADS" not in launcher.environ()
+    except psutil.Error:
+        return False
+
+
+def tune_process() -> None:
+    """Use every core unless the user chose a number, and keep freed memory. Call it before importing torch."""
+    if _launcher_chose_one_thread():
+        cores = psutil.cpu_count(logical=False) or 1
+        if hasattr(os, "sched_getaffinity"):
+            cores = min(cores, len(os.sched_getaffinity(0)))
+        os.environ["OMP_NUM_THREADS"] = str(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large tensor is mapped afresh, and pays for its page faults again at every step.
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**28)

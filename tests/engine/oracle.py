@@ -1,0 +1,55 @@
+"""Stock transformers and PEFT, with nothing of ours in the way."""
+
+import torch
+from hypothesis import strategies as st
+
+from lora_ffn.data.example import IGNORE, Example
+
+
+def stock(model, examples, scale=0.1):
+    """Each example's summed loss, and each adapter's gradient of `scale` times their total."""
+    losses = []
+    for example in examples:
+        ids, labels = torch.tensor([[example.input_ids], [example.labels]], device=model.device)
+        losses.append(model(input_ids=ids, labels=labels, use_cache=False).loss * example.label_count)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    gradients = torch.autograd.grad(sum(losses) * scale, list(trainable.values()))
+    return torch.stack(losses).detach(), dict(zip(trainable, gradients, strict=True))
+
+
+def assert_matches_stock(engine, examples, tolerance=1e-4, reference=None):
+    losses, gradients = stock(reference or engine.model, examples)
+    torch.testing.assert_close(engine.losses(examples), losses, rtol=tolerance, atol=0)
+    torch.testing.assert_close(engine.backward(examples, 0.1), losses, rtol=tolerance, atol=0)
+    for name, expected in gradients.items():
+        assert (engine.model.get_parameter(name).grad - expected).norm() <= tolerance * expected.norm(), name
+    assert any(gradient.any() for gradient in gradients.values())
+
+
+def reply(prompt, answer):
+    return Example([*prompt, *answer], [IGNORE] * len(prompt) + list(answer))
+
+
+def branching_rows(prefix=20, count=4, length=12, seed=0):
+    """Rows with a shared prefix, then a duplicate, a row that is a prefix of another, and one that shares nothing."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def tokens(n):
+        return torch.randint(3, 250, (n,), generator=generator).tolist()
+
+    shared = tokens(prefix)
+    rows = [reply(shared + tokens(i), tokens(length + i)) for i in range(count)]
+    return [*rows, rows[0], Example(rows[1].input_ids[:-3], rows[1].labels[:-3]), reply(tokens(2), tokens(length))]
+
+
+@st.composite
+def forests(draw):
+    """Each row starts with some of an earlier one, from none of it to all. Any tokens but the first may be learned."""
+    rows = []
+    for _ in range(draw(st.integers(1, 7))):
+        stem = draw(st.sampled_from([[], *(row.input_ids for row in rows)]))
+        stem = stem[: len(stem) - draw(st.integers(0, len(stem)))]
+        ids = stem + draw(st.lists(st.integers(3, 8), min_size=max(0, 2 - len(stem)), max_size=12))
+        labels = [token if draw(st.booleans()) else IGNORE for token in ids[1:-1]]
+        rows.append(Example(ids, [IGNORE, *labels, ids[-1]]))
+    return rows

@@ -1,0 +1,115 @@
+import copy
+from functools import cache
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lora_ffn import STRATEGIES, add_adapters
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.engine import attention, head, products
+from lora_ffn.engine.projection import project
+from lora_ffn.engine.select import open_engine
+from tests.engine.oracle import assert_matches_stock, branching_rows, forests, reply, stock
+from tests.families import FAMILIES
+from tests.tiny import randomize_adapters, tiny_model
+
+
+def fast(model=None, strategy="gate_up", adapter=None, **options):
+    model = randomize_adapters(add_adapters(model or tiny_model(), strategy, rank=4, **adapter or {})).eval()
+    return open_engine(model, EngineOptions(engine="fast", **options), longest=64)
+
+
+@cache
+def llama(strategy):
+    return fast(strategy=strategy)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@given(rows=forests(), tokens=st.integers(1, 64))
+def test_loss_and_gradients_equal_stock_on_any_tree_and_split(strategy, rows, tokens):
+    engine = llama(strategy)
+    assert "prefix tree, fused FFN" in engine.description
+    engine.options = engine.options.replace(micro_batch_tokens=tokens)
+    assert_matches_stock(engine, rows)
+
+
+@pytest.mark.parametrize("fused_kernel", [False, True])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+def test_rows_longer_than_a_block_a_chunk_and_the_window(monkeypatch, family, fused_kernel):
+    monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
+    monkeypatch.setattr(attention, "KEPT_SCORES", 20_000)
+    monkeypatch.setattr(head, "chunk_rows", lambda device: 50)
+    rows = branching_rows(prefix=140, count=3, length=130) + branching_rows(seed=1)
+    assert_matches_stock(fast(FAMILIES[family](), "all_linear"), rows)
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_onednn_products_give_the_same_gradients(monkeypatch):
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    model = tiny_model(hidden_size=96, intermediate_size=128, mlp_bias=True)
+    assert_matches_stock(fast(model, "all_linear"), branching_rows())
+
+
+def test_biases_are_added():
+    model = tiny_model(mlp_bias=True, attention_bias=True)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            torch.nn.init.normal_(parameter, std=0.3)
+    assert_matches_stock(fast(model, "full"), branching_rows())
+
+
+@pytest.mark.parametrize("longest", [16, 17, 30])
+def test_a_long_row_does_not_change_the_rope_of_short_ones(longest):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "rope_theta": 100.0}
+    model = tiny_model(rope_parameters=rope | {"original_max_position_embeddings": 16, "factor": 32.0})
+    assert_matches_stock(fast(model), [reply([5, 6], range(10, 8 + longest)), reply([5, 6], range(30, 38))])
+
+
+def test_changing_one_row_leaves_the_other_losses_alone():
+    rows = branching_rows()
+    before = llama("full").losses(rows)
+    rows[2] = reply(rows[2].input_ids[:15], [9, 9, 9])
+    unchanged = torch.isclose(llama("full").losses(rows), before, rtol=1e-6, atol=0)
+    assert unchanged.tolist() == [i != 2 for i in range(len(rows))]
+
+
+def test_a_shared_prefix_is_computed_once():
+    engine, sizes = fast(), []
+    engine.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()))
+    engine.backward([reply([7] * 100, [10 + i, 4, 2]) for i in range(8)], 1.0)
+    assert sizes == [100 + 8 * 2]
+
+
+@pytest.mark.parametrize("dropout", [{"adapter": {"dropout": 0.5}}, {"attention_dropout": 0.5}])
+def test_with_dropout_equal_rows_get_their_own_masks(dropout):
+    engine = fast(tiny_model(attention_dropout=dropout.get("attention_dropout", 0.0)), adapter=dropout.get("adapter"))
+    rows = [reply([5, 6, 7], [8, 9, 10])] * 2
+    first, second = engine.backward(rows, 1.0)
+    assert first != second
+    torch.testing.assert_close(engine.losses(rows), stock(engine.model, rows)[0])
+
+
+def test_a_small_update_survives_bfloat16():
+    """Outputs near 1 are 1/128 apart. Rounded twice, an update of 0.003 would vanish from every one of them."""
+    model = add_adapters(tiny_model().bfloat16(), "minimal", rank=1, alpha=1)
+    gate = model.get_submodule("base_model.model.model.layers.0.mlp.gate_proj")
+    x = torch.zeros(128, 32, dtype=torch.bfloat16)
+    x[:, 0], x[:, 1] = 1, torch.arange(128) / 512
+    with torch.no_grad():
+        gate.base_layer.weight.fill_(1)
+        gate.lora_A["default"].weight.zero_()[0, 0] = 1
+        gate.lora_B["default"].weight.fill_(0.003)
+        base = gate.base_layer(x).float()
+        assert (gate(x).float() - base).mean() == 0
+        assert (project(gate, x).float() - base).mean() == pytest.approx(0.003, rel=0.4)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_bfloat16_stays_near_float32(monkeypatch, native):
+    monkeypatch.setattr(products, "has_bfloat16", lambda device: native)
+    products.compute_dtype.cache_clear()
+    engine = fast(tiny_model().bfloat16(), "full")
+    assert_matches_stock(engine, branching_rows(), tolerance=0.05, reference=copy.deepcopy(engine.model).float())
+    products.compute_dtype.cache_clear()

@@ -1,0 +1,87 @@
+import pytest
+import torch
+
+from lora_ffn import LoraFfnError, add_adapters
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.engine.select import open_engine
+from tests.engine.oracle import assert_matches_stock, branching_rows
+from tests.tiny import randomize_adapters, tiny_model
+
+
+def engine_for(model=None, **options):
+    model = randomize_adapters(add_adapters(model or tiny_model(), "full", rank=4)).eval()
+    return open_engine(model, EngineOptions(**options), longest=64)
+
+
+def with_unusual_ffn():
+    model = tiny_model()
+    for layer in model.model.layers:
+        mlp = layer.mlp
+        mlp.forward = lambda x, mlp=mlp: 3 * mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
+    return model
+
+
+def test_auto_falls_back_to_the_plain_engine_in_one_line(caplog):
+    engine = engine_for(with_unusual_ffn())
+    assert engine.options.engine == "plain"
+    [notice] = caplog.messages
+    assert "plain engine" in notice and "\n" not in notice
+    assert_matches_stock(engine, branching_rows())
+
+
+def test_fast_fails_rather_than_train_something_else():
+    with pytest.raises(LoraFfnError, match="--engine plain"):
+        engine_for(with_unusual_ffn(), engine="fast")
+
+
+def test_the_probe_and_a_step_leave_no_trace():
+    model = add_adapters(tiny_model(), "gate_up").eval()
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    attributes = [dict(vars(module)) for module in [*model.modules(), model.config]]
+    random_state = torch.get_rng_state()
+    engine = open_engine(model, EngineOptions(), longest=64)
+    assert engine.name == "fast"
+    assert all(parameter.grad is None for parameter in model.parameters())
+    engine.backward(branching_rows(), 1.0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert [vars(module) for module in [*model.modules(), model.config]] == attributes
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["fast", "plain"])
+def test_activation_checkpointing_recomputes_and_gives_the_same_gradients(name):
+    engine, calls = engine_for(engine=name, activation_checkpointing="on"), []
+    assert_matches_stock(engine, branching_rows())
+    engine.layout.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
+    engine.backward(branching_rows()[:1], 1.0)
+    assert len(calls) == 2
+
+
+def fail_above(engine, tokens):
+    def hook(module, inputs):
+        if engine.model.training and inputs[0].shape[1] > tokens:
+            raise torch.OutOfMemoryError
+
+    engine.layout.layers[1].register_forward_pre_hook(hook)
+
+
+def test_out_of_memory_repeats_the_step_in_smaller_passes(caplog):
+    engine = engine_for()
+    fail_above(engine, 40)
+    assert_matches_stock(engine, branching_rows())
+    assert engine.options.micro_batch_tokens < 80
+    assert "Out of memory" in caplog.text
+
+
+def test_a_row_that_cannot_fit_is_a_clear_error():
+    engine = engine_for()
+    fail_above(engine, 10)
+    with pytest.raises(LoraFfnError, match="--max-length"):
+        engine.backward(branching_rows(), 1.0)
+
+
+def test_a_rank_without_rows_gets_zero_gradients():
+    engine = engine_for()
+    engine.backward(branching_rows(), 1.0)
+    assert len(engine.backward([], 1.0)) == 0
+    assert not any(parameter.grad.any() for parameter in engine.trainable)
