@@ -13,7 +13,9 @@ class FormatOptions(Options):
     prompt_column: str | None = None
     """The column that holds the user's message."""
     completion_column: str | None = None
-    """The column that holds the reply to learn."""
+    """The column that holds the reply to learn, or a whole chat."""
+    text_column: str | None = None
+    """The column that holds plain text, for continued pretraining."""
     prompt_template: str | None = None
     """Build the user's message from several columns: "Translate {text} into {language}"."""
     system: str | None = None
@@ -24,6 +26,10 @@ class FormatOptions(Options):
     """A Jinja file, or a model whose template to borrow, in place of the model's own."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Arguments of the template, as JSON: '{"enable_thinking": false}'."""
+    template_date: str | None = Field(default=None, pattern=r"^\d{4}-\d\d-\d\d$")
+    """The date for templates that print one, as YYYY-MM-DD. By default today."""
+    drop_reasoning: bool = False
+    """Train on the answers alone, without the reasoning before them."""
     learn: Literal["replies", "all"] = "replies"
     """Which tokens carry the loss."""
     max_length: PositiveInt | None = None
@@ -36,7 +42,7 @@ class SourceOptions(Options):
     data_config: str | None = None
     """The configuration of a hub data set."""
     split: str | None = None
-    """The split of a hub data set, or the sheet of a workbook."""
+    """The split of a hub data set or folder, or the sheet of a workbook."""
     encoding: str = "utf-8"
     """The encoding of text files."""
     skip_invalid: bool = False
@@ -47,7 +53,7 @@ class DataOptions(FormatOptions, SourceOptions):
     eval_data: list[str] = []
     """Held-out rows. By default they are drawn from --data."""
     eval_split: str | None = None
-    """The split of the held-out hub data set."""
+    """The split or sheet that holds the held-out rows, in --eval-data or else in --data."""
     eval_fraction: float = Field(default=0.1, ge=0, lt=1)
     """The share of --data to hold out. 0: no held-out split and no evaluation."""
     max_eval_rows: PositiveInt = 256

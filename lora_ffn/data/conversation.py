@@ -1,0 +1,43 @@
+"""What every shape of row is turned into."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+Message = dict[str, Any]
+Tools = list[dict[str, Any]] | None
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Messages in OpenAI's form with the tools on offer, or a plain `text`.
+
+    A message's `content` is always a string, and the `arguments` of its tool calls are always an object.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    tools: Tools = None
+    text: str | None = None
+
+    @property
+    def learned_turns(self) -> list[int]:
+        """The positions of the replies that carry the loss."""
+        return [i for i, m in enumerate(self.messages) if m["role"] == "assistant" and m.get("weight", 1)]
+
+    @property
+    def prompt_key(self) -> int:
+        """Equal for rows that open with the same question, whatever its case, spacing and system prompt."""
+        opening = self.messages[: next(iter(self.learned_turns), None)]
+        prompt = self.text or " ".join(m["content"] for m in opening if m["role"] != "system")
+        return short_hash(" ".join(prompt.casefold().split()).encode())
+
+
+def short_hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little", signed=True)
+
+
+def with_system(messages: list[Message], system: str | None) -> list[Message]:
+    """The messages, led by `system` unless they have a system prompt of their own."""
+    if not system or (messages and messages[0]["role"] == "system"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

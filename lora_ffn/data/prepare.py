@@ -1,0 +1,147 @@
+"""From options to the corpora that training and evaluation read."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from lora_ffn.config.data import DataOptions, FormatOptions, SourceOptions
+from lora_ffn.data.build import INVALID, Tally, build_corpus, count_rows
+from lora_ffn.data.cache import cached_folder
+from lora_ffn.data.chat import ChatFormat, resolve_system
+from lora_ffn.data.conversation import Conversation
+from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.shapes import check_columns, to_conversation
+from lora_ffn.data.sources import Source, find_sources
+from lora_ffn.data.values import InvalidRow
+from lora_ffn.errors import LoraFfnError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Corpus
+    held_out: Corpus | None
+    all_rows: Corpus
+    """Every usable row of the data in file order, those drawn for `held_out` included."""
+    demo: bool
+    """No data was given, so these are the rows of the demo task."""
+    left_out: dict[str, int]
+    """The number of rows left out for each reason."""
+    notices: list[str]
+    """What the user must be told. Nothing here has been logged."""
+    fingerprint: str
+    """Of the tokens and the split."""
+    format: FormatOptions
+    """Resolved, so that it can be stored and used anywhere with `tokenizer`."""
+    tokenizer: Any
+    """A copy that carries the template trained with."""
+
+
+def prepare(
+    options: DataOptions, tokenizer: Any, *, context_length: int | None, rows: Any = None, eval_rows: Any = None
+) -> PreparedData:
+    """Tokenize the data, or find it in the cache, and set the held-out rows aside.
+
+    `rows` and `eval_rows` stand in for the files: a `datasets.Dataset` or a list of dicts.
+    """
+    check_columns(options)
+    limit = options.max_length or context_length
+    if limit is not None and not 2 <= limit <= (context_length or limit):
+        most = f" and at most the model's context length, {context_length:,}" if context_length else ""
+        raise LoraFfnError(f"--max-length cannot be {limit:,}. It must be at least 2{most}.")
+    chat = ChatFormat(tokenizer, options)
+    demo = rows is None and not options.data
+    sources = find_sources(options, rows)
+    eval_sources = None
+    if eval_rows is not None or options.eval_data or options.eval_split:
+        names = options.eval_data or options.data
+        if eval_rows is None and not names:
+            raise LoraFfnError("--eval-split needs a data set, folder or workbook in --eval-data or --data.")
+        eval_sources = find_sources(options.replace(data=names, split=options.eval_split), eval_rows, held_out=True)
+        # A folder of data often holds the evaluation file as well.
+        sources = [source for source in sources if source.name not in {s.name for s in eval_sources}] or sources
+
+    all_rows, left_out, notices = _corpus(sources, chat, options, limit)
+    train, held_out = all_rows, None
+    if eval_sources:
+        held_out, eval_left_out, eval_notices = _corpus(eval_sources, chat, options, limit)
+        left_out |= {f"{reason} (evaluation data)": count for reason, count in eval_left_out.items()}
+        notices += eval_notices
+        if overlap := held_out.overlap(train):
+            notices.append(
+                f"The prompts of {count_rows(overlap)} of the evaluation data are also trained on, "
+                "so the held-out scores will be too good."
+            )
+    elif options.eval_fraction:
+        train, drawn = all_rows.split(options.eval_fraction, options.seed, options.max_eval_rows)
+        held_out = drawn if len(drawn) else None
+        if held_out is None:
+            notices.append("There are too few different prompts to hold any out. Pass --eval-data to evaluate.")
+    notices += _format_notices(chat, all_rows)
+    digests = "".join(corpus.fingerprint for corpus in (train, held_out) if corpus is not None)
+    fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:32]
+    return PreparedData(train, held_out, all_rows, demo, left_out, notices, fingerprint, chat.options, chat.tokenizer)
+
+
+def _corpus(
+    sources: list[Source], chat: ChatFormat, options: SourceOptions, limit: int | None
+) -> tuple[Corpus, dict[str, int], list[str]]:
+    key = [chat.identity(), repr((limit, options.encoding, options.skip_invalid))]
+    key += [part for source in sources for part in (source.name, source.digest())]
+    build = partial(build_corpus, sources=sources, chat=chat, limit=limit, skip_invalid=options.skip_invalid)
+    folder = cached_folder(key, build)
+    try:
+        summary = json.loads((folder / "summary.json").read_bytes())
+        return Corpus.open(folder), summary["left_out"], _source_notices(sources) + summary["notices"]
+    except (OSError, ValueError) as error:
+        raise LoraFfnError(f"The token cache {folder} is damaged ({error}). Delete that folder.") from None
+
+
+def _source_notices(sources: list[Source]) -> list[str]:
+    return list(dict.fromkeys(source.notice for source in sources if source.notice))
+
+
+def _format_notices(chat: ChatFormat, corpus: Corpus) -> list[str]:
+    if corpus.conversation(0).text is not None:
+        return ["Plain text is trained without the system prompt."] if chat.options.system else []
+    if chat.is_plain:
+        return ["The model has no chat template, so each row is its prompt, its completion and EOS."]
+    source = str(chat.tokenizer.chat_template)
+    unused = [name for name in chat.options.chat_template_kwargs or () if name not in source]
+    notices = [f'The chat template does not use "{name}" (--chat-template-kwargs).' for name in unused]
+    ending = chat.template.ending
+    if not ending.written and ending.stop == chat.tokenizer.eos_token:
+        notices.append(f"The chat template ends replies with no token of this model, so {ending.stop} is added.")
+    return notices
+
+
+def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = True) -> Iterator[Conversation]:
+    """The rows as conversations, untokenized. `options` are both `SourceOptions` and `FormatOptions`.
+
+    Without `need_replies`, a row may be a prompt alone, and plain text is a prompt. An invalid row raises once the
+    rest have been counted.
+    """
+    check_columns(options)
+    resolved, tally = resolve_system(options), Tally()
+    sources = find_sources(options, rows)
+    usable = False
+    for place, fields in (row for source in sources for row in source.rows()):
+        try:
+            conversation = to_conversation(fields, resolved, need_replies=need_replies)
+        except InvalidRow as error:
+            tally.add(INVALID, f"{place}: {error}")
+            continue
+        if options.skip_invalid or not tally.counts:
+            usable = True
+            yield conversation
+    if not options.skip_invalid:
+        tally.refuse_invalid()
+    if not usable:
+        raise tally.nothing_usable(sources)
+    for notice in _source_notices(sources) + tally.notices():
+        log.warning(notice)

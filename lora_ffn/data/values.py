@@ -1,0 +1,110 @@
+"""The values in a row: their exact text, their limits, and the error for a bad one."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, time
+from decimal import Decimal
+from typing import Any, Self
+
+from lora_ffn.errors import LoraFfnError
+
+MAX_ROW_CHARACTERS = 8_000_000
+MAX_NESTING = 64
+MAX_MESSAGES = 2_000
+TOO_LARGE = f"it has more than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
+TOO_DEEP = f"its JSON is nested more than {MAX_NESTING} levels deep, the limit. Flatten it."
+
+
+class InvalidRow(LoraFfnError):
+    """A fault in one row. Whoever knows the file and the row puts them in front of the message."""
+
+
+# Each row's place, with its fields or with the reason that they cannot be read.
+Rows = Iterator[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """A cell whose text is unknown. It is an error only if its column is used."""
+
+    reason: str
+
+
+class _SpeltFloat(float):
+    """A JSON number that remembers its spelling, so that 1.50 is not trained as 1.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        repeated = next(key for key, value in pairs if fields.pop(key, pairs) is pairs)
+        raise InvalidRow(f'the key "{repeated}" occurs twice in one object. Remove one.')
+    return fields
+
+
+_DECODER = json.JSONDecoder(parse_float=_SpeltFloat, object_pairs_hook=_object)
+
+
+def parse_json(text: str) -> Any:
+    """Raises `ValueError` for bad syntax, and `InvalidRow` for JSON that would lose data or is too deep to parse."""
+    try:
+        return _DECODER.decode(text)
+    except RecursionError:
+        raise InvalidRow(TOO_DEEP) from None
+
+
+def json_text(value: Any, field: str) -> str:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = (item for item in level if isinstance(item, dict | list | tuple))
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+        if not level:
+            break
+    else:
+        raise InvalidRow(f'"{field}": {TOO_DEEP}')
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except TypeError:
+        raise InvalidRow(f'"{field}" holds something other than text or JSON. Convert it to text.') from None
+
+
+def is_null(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))  # pandas writes NaN for a blank
+
+
+def is_blank(value: Any) -> bool:
+    return not value.strip() if isinstance(value, str) else is_null(value)
+
+
+def as_text(value: Any, field: str) -> str:
+    """The text to train on: a string as it is, nothing for a null, and JSON for the rest."""
+    if isinstance(value, str):
+        return value
+    if is_null(value):
+        return ""
+    if isinstance(value, _SpeltFloat):
+        return value.spelling
+    if isinstance(value, date | time | Decimal):
+        return str(value)
+    if isinstance(value, Unreadable):
+        raise InvalidRow(f'"{field}" {value.reason}')
+    return json_text(value, field)
+
+
+def as_json(value: Any, field: str) -> Any:
+    """A structure that may have been stored as a JSON string."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return parse_json(value)
+    except ValueError as error:
+        raise InvalidRow(f'"{field}" is not valid JSON ({error}). Correct it.') from None
