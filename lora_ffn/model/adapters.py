@@ -1,6 +1,6 @@
 """Put PEFT adapters on exactly the planned matrices."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -46,7 +46,7 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
             "To train a saved adapter further, pass init_adapter."
         )
     plan = plan_adapters(model, options)
-    undo.enter_context(_restoring(model))
+    undo.callback(_snapshot(model))
     keep_trainable(model)
     training = model.training
     if options.init_adapter:
@@ -58,6 +58,11 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
         peft_model = _fresh(model, plan, options)
 
     created = sum(parameter.numel() for parameter in peft_model.parameters() if parameter.requires_grad)
+    if created != plan.stored and options.init_adapter:
+        raise LoraFfnError(
+            f"The adapter in {options.init_adapter} does not fit this model: it holds {plan.stored:,} parameters, and "
+            f"its config asks for {created:,} here. Check --model."
+        )
     if created != plan.stored:
         raise LoraFfnError(
             f"PEFT made {created:,} adapter parameters on {type(model).__name__} where {plan.stored:,} were planned "
@@ -144,15 +149,13 @@ class _HalfMask:
         return gradient
 
 
-@contextmanager
-def _restoring(model: nn.Module) -> Iterator[None]:
-    """Put back every submodule, mode and `requires_grad`, and drop the attributes that PEFT adds."""
+def _snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that puts back every submodule, mode and `requires_grad`, and drops the attributes that PEFT adds."""
     modules = [(module, dict(module._modules), module.training) for module in model.modules()]
     parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     attributes = dict(vars(model))
-    try:
-        yield
-    finally:
+
+    def restore() -> None:
         vars(model).clear()
         vars(model).update(attributes)
         for module, children, training in modules:
@@ -160,3 +163,5 @@ def _restoring(model: nn.Module) -> Iterator[None]:
             module.training = training
         for parameter, requires_grad in parameters:
             parameter.requires_grad_(requires_grad)
+
+    return restore
