@@ -37,7 +37,7 @@ class FormatOptions(Options):
 
 
 class SourceOptions(Options):
-    data: list[str] = []
+    data: list[str] = Field(default=[])
     """Files, folders or one hub data set."""
     data_config: str | None = None
     """The configuration of a hub data set."""
@@ -50,7 +50,7 @@ class SourceOptions(Options):
 
 
 class DataOptions(FormatOptions, SourceOptions):
-    eval_data: list[str] = []
+    eval_data: list[str] = Field(default=[])
     """Held-out rows. By default they are drawn from --data."""
     eval_split: str | None = None
     """The split or sheet that holds the held-out rows, in --eval-data or else in --data."""
@@ -60,3 +60,5 @@ class DataOptions(FormatOptions, SourceOptions):
     """Hold out no more than about this many rows of --data."""
     seed: NonNegativeInt = 0
     """Seeds the adapters, the row order and the held-out split."""
+    split_seed: NonNegativeInt | None = None
+    """Seeds the held-out split alone. By default --seed."""

@@ -6,7 +6,6 @@ import os
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
-from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from lora_ffn.data.files import open_text
 from lora_ffn.data.messages import read_messages, read_tools
 from lora_ffn.data.replies import check_nothing_dropped, context_and_reply, outline, split_reasoning
 from lora_ffn.data.template import Template
-from lora_ffn.data.tokens import Encoder
+from lora_ffn.data.tokens import Encoder, shared_length
 from lora_ffn.data.values import InvalidRow
 from lora_ffn.errors import LoraFfnError
 
@@ -202,10 +201,10 @@ def _without_reasoning(message: Message) -> Message:
 def _learn_all(examples: list[Parts]) -> list[Parts]:
     """Every token but the first. What an example shares with the one before it is learned there."""
     results = []
-    previous: Any = []
+    previous: list[int] = []
     for parts in examples:
-        ids: Any = [token for part in parts for token in part]
-        start = max(1, min(len(commonprefix([previous, ids])), len(parts[0])))
+        ids = [token for part in parts for token in part]
+        start = max(1, min(shared_length(previous, ids), len(parts[0])))
         results.append([ids[:start], ids[start:]])
         previous = ids
     return results

@@ -104,6 +104,11 @@ class Corpus:
         return self._column("labels")
 
     @cached_property
+    def groups(self) -> np.ndarray:
+        """Per row, a number that is the same for rows with the same prompt."""
+        return self._column("prompt")
+
+    @cached_property
     def longest(self) -> int:
         return int(self._column("longest").max(initial=0))
 
@@ -119,7 +124,7 @@ class Corpus:
 
     def overlap(self, other: "Corpus") -> int:
         """The number of these rows whose prompt is also in `other`."""
-        return int(np.isin(self._column("prompt"), other._column("prompt")).sum())
+        return int(np.isin(self.groups, other.groups).sum())
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Corpus":
         return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)])
@@ -130,7 +135,7 @@ class Corpus:
         Both keep their order. Nothing is drawn if the share is under half a row or all rows have one prompt.
         """
         wanted = min(int(len(self) * fraction + 0.5), max_rows or len(self))
-        _, group, sizes = np.unique(self._column("prompt"), return_inverse=True, return_counts=True)
+        _, group, sizes = np.unique(self.groups, return_inverse=True, return_counts=True)
         drawn = np.zeros(len(self), dtype=bool)
         if wanted and len(sizes) > 1:
             order = np.random.default_rng(seed).permutation(len(sizes))

@@ -78,7 +78,8 @@ def prepare(
                 "so the held-out scores will be too good."
             )
     elif options.eval_fraction:
-        train, drawn = all_rows.split(options.eval_fraction, options.seed, options.max_eval_rows)
+        seed = options.seed if options.split_seed is None else options.split_seed
+        train, drawn = all_rows.split(options.eval_fraction, seed, options.max_eval_rows)
         held_out = drawn if len(drawn) else None
         if held_out is None:
             notices.append("There are too few different prompts to hold any out. Pass --eval-data to evaluate.")

@@ -1,11 +1,11 @@
 """Where each reply stands in a rendered chat. Positions come from rendering, never from searching for the reply."""
 
 import re
-from os.path import commonprefix
 from typing import Any
 
 from lora_ffn.data.conversation import Message, Tools
 from lora_ffn.data.template import Template, mark
+from lora_ffn.data.tokens import shared_length
 from lora_ffn.data.values import InvalidRow
 
 THINK, END_THINK = "<think>", "</think>"
@@ -61,8 +61,8 @@ def _realign(template: Template, history: list[Message], message: Message, tools
     _, found_again, turn = template.render([*marked, message], tools).rpartition(mark("previous"))
     if not (found and found_again):
         raise InvalidRow(f"the chat template drops a {history[-1]['role']} message. Pass another with --chat-template.")
-    atoms: list[Any] = [_ATOM.findall(opening), _ATOM.findall(turn[: len(opening) + 100])]
-    shared = len("".join(commonprefix(atoms)))
+    atoms = _ATOM.findall(opening)
+    shared = len("".join(atoms[: shared_length(atoms, (atom[0] for atom in _ATOM.finditer(turn)))]))
     return turn[shared:], opening[shared:]
 
 

@@ -131,12 +131,12 @@ def to_conversation(fields: Any, options: FormatOptions, *, need_replies: bool =
 
 def _chat(row: _Row, options: FormatOptions, need_replies: bool) -> Conversation:
     named = options.prompt_column or options.prompt_template or options.completion_column
-    if need_replies and not options.completion_column:
-        if row.among(("chosen", "rejected", "rejected_response", "kto_tag")) or row.fields.get("label") is False:
-            raise InvalidRow(
-                "this is preference data (chosen and rejected replies), which supervised training cannot use as it "
-                "is. To learn the preferred replies alone, name their column: --completion-column chosen."
-            )
+    preference = row.among(("chosen", "rejected", "rejected_response", "kto_tag")) or row.fields.get("label") is False
+    if preference and need_replies and not options.completion_column:
+        raise InvalidRow(
+            "this is preference data (chosen and rejected replies), which supervised training cannot use as it "
+            "is. To learn the preferred replies alone, name their column: --completion-column chosen."
+        )
     if not named and (media := row.filled(MEDIA)):
         raise InvalidRow(f'"{media[0]}" holds images, audio or video. Only text can be trained on: remove the column.')
     if not named and (chats := row.filled(CHATS)):

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from itertools import product
-from os.path import commonprefix
 from typing import Any
 
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.data.conversation import Message, Tools
-from lora_ffn.data.tokens import Encoder
+from lora_ffn.data.tokens import Encoder, shared_length
 from lora_ffn.data.values import InvalidRow
 from lora_ffn.errors import LoraFfnError
 
@@ -134,7 +133,7 @@ class Template:
         eos = self._tokenizer.eos_token
         if tokens := list(self._encoder.added.finditer(last)):
             # What comes only after the last message closes the chat, not the turn (Phi's EOS).
-            own = [token for token in tokens if token.end() <= len(commonprefix([last, following]))] or tokens[:1]
+            own = [token for token in tokens if token.end() <= shared_length(last, following)] or tokens[:1]
             stop = next((token for token in own if token[0] == eos), own[-1])
             return Ending(stop[0], last[stop.end() :])
         if opener := self._encoder.added.match(following.lstrip()):  # GLM stops at the next speaker's token

@@ -7,6 +7,8 @@ tokenized once a batch: a system prompt that every row repeats costs nothing aft
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
+from operator import eq
 from typing import Any
 
 from lora_ffn.errors import LoraFfnError
@@ -19,6 +21,11 @@ MARKUP = re.compile(r"think|tool_call|tool_response", re.IGNORECASE)
 
 def _any_of(spellings: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(spellings, key=lambda spelling: (-len(spelling), spelling)))) or "(?!)"
+
+
+def shared_length(first: Iterable[Any], second: Iterable[Any]) -> int:
+    """The length of the common prefix."""
+    return sum(takewhile(bool, map(eq, first, second)))
 
 
 class Encoder:
