@@ -17,10 +17,11 @@ def model_card(record: RunRecord) -> str:
         header["base_model"] = base
     facts = {
         "Base model": f"`{base}`" + (f", revision `{record.base['revision']}`" if record.base["revision"] else ""),
-        "Strategy": f"`{settings['strategy']}`: {', '.join(adapter['matrices'])}",
+        "Strategy": "that of the adapter it started from" if settings["init_adapter"] else f"`{settings['strategy']}`",
+        "Adapted matrices": ", ".join(adapter["matrices"]),
         "Rank, alpha": f"{adapter['rank']}, {adapter['alpha']:g}",
         "Trainable parameters": f"{adapter['trainable']:,}",
-        "Formula": adapter["formula_with_numbers"],
+        "Formula": f"{adapter['formula']} = {adapter['formula_with_numbers']}",
         "Learning rate": f"{settings['lr']:g}, {settings['schedule']}",
         "Base precision in training": settings["quantize"] or settings["dtype"],
     }
@@ -43,8 +44,6 @@ Trained with lora_ffn {record.versions["lora-ffn"]}.
 | | |
 |---|---|
 {table}
-
-![The loss at each step](loss.png)
 
 ## Use it
 

@@ -24,6 +24,8 @@ class RunRecord:
     """The `AdapterPlan`: rank, alpha, matrices, formula and counts."""
     versions: dict[str, str]
     data_fingerprint: str
+    schedule: dict[str, int] = field(default_factory=dict)
+    """The training `rows`, and the `steps` and `warmup_steps` that the settings make of them."""
     results: dict[str, Any] = field(default_factory=dict)
     """Empty until the run has finished."""
     format_version: int = FORMAT_VERSION

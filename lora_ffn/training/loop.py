@@ -75,7 +75,8 @@ class Trainer:
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
-        self.engine = open_engine(model, config, longest=max(corpus.longest, held_out.longest if held_out else 0))
+        longest = max(corpus.longest, held_out.longest if held_out else 0)
+        self.engine = open_engine(model, config, longest=longest, together=world.size > 1)
         self.optimizer = _adamw(self.parameters, config)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0

@@ -14,7 +14,7 @@ from accelerate import PartialState
 from accelerate.utils import get_int_from_env, parse_flag_from_env
 
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.load import default_device
+from lora_ffn.model.hardware import default_device
 
 T = TypeVar("T")
 

@@ -1,0 +1,98 @@
+"""Checkpoints: run folders of their own under checkpoints/, with the optimizer's state and a checksum of each file."""
+
+import json
+import logging
+import re
+import zlib
+from pathlib import Path
+
+from safetensors.torch import load, save_file
+
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.runs import RunRecord
+from lora_ffn.training.folder import ADAPTER, CHECKPOINTS, LOG, write_adapter
+from lora_ffn.training.job import Job
+from lora_ffn.training.log import Step, best_step, parse_log
+from lora_ffn.training.loop import Trainer, TrainerState
+from lora_ffn.training.storage import publishing, remove, writing
+
+OPTIMIZER = "optimizer.safetensors"
+STATE = "state.json"
+CHECKSUMS = "checksums.json"
+
+
+def checkpoint_path(folder: Path, step: int) -> Path:
+    return folder / CHECKPOINTS / f"step-{step}"
+
+
+def saved_steps(folder: Path) -> list[int]:
+    """The steps that have a checkpoint, oldest first."""
+    names = (re.fullmatch(r"step-(\d+)", path.name) for path in (folder / CHECKPOINTS).glob("*"))
+    return sorted(int(name[1]) for name in names if name)
+
+
+def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord, state: TrainerState) -> None:
+    """Write `state`, unless its step is saved already, and only then remove old checkpoints."""
+    path = checkpoint_path(folder, len(state.log))
+    if path.exists():
+        return
+    with publishing(path.parent) as stage:
+        draft = stage / path.name
+        write_adapter(draft, job, trainer, record, state.adapter, state.log)
+        save_file(state.optimizer, draft / OPTIMIZER)
+        (draft / STATE).write_text(json.dumps({"loss_scale": state.loss_scale}))
+        (draft / CHECKSUMS).write_text(json.dumps(_checksums(draft)))
+    _rotate(folder, state.log, job.config.keep_checkpoints)
+
+
+def read_checkpoint(path: Path) -> TrainerState:
+    try:
+        if json.loads((path / CHECKSUMS).read_bytes()) != _checksums(path):
+            raise ValueError("its files do not match their checksums")
+    except (FileNotFoundError, ValueError) as error:
+        raise LoraFfnError(f"The checkpoint {path} is damaged: {error}.") from None
+    # Read whole, not mapped, so that the files can be removed while the tensors live.
+    return TrainerState(
+        adapter=load((path / ADAPTER).read_bytes()),
+        optimizer=load((path / OPTIMIZER).read_bytes()),
+        log=parse_log((path / LOG).read_bytes()),
+        loss_scale=json.loads((path / STATE).read_bytes())["loss_scale"],
+    )
+
+
+def newest_checkpoint(folder: Path, *, with_best: bool = False) -> TrainerState | None:
+    """The newest intact state; `with_best`, its best step must be intact too. Newer ones are set aside."""
+    problems: dict[Path, str] = {}
+    for step in reversed(saved_steps(folder)):
+        try:
+            state = read_checkpoint(checkpoint_path(folder, step))
+            if with_best and (best := best_step(state.log)) and best != step:
+                read_checkpoint(checkpoint_path(folder, best))
+        except LoraFfnError as error:
+            problems[checkpoint_path(folder, step)] = str(error)
+            continue
+        for path, problem in problems.items():
+            aside = path.with_name(f"{path.name}.damaged")
+            remove(aside)
+            with writing(folder):
+                path.rename(aside)
+            logging.getLogger(__name__).warning("%s Going back to step %d, and keeping %s.", problem, step, aside)
+        return state
+    if problems:
+        raise LoraFfnError(
+            f"{next(iter(problems.values()))} No other one is usable. Restore it from a copy, "
+            "or pass --overwrite in place of --resume to start again."
+        )
+    return None
+
+
+def _rotate(folder: Path, log: list[Step], keep: int) -> None:
+    steps = saved_steps(folder)
+    # Any of the newest may be the one that is resumed, so each keeps the step that was best at its time.
+    kept = {*steps[-keep:], *(best_step(log[:step]) for step in steps[-keep:])}
+    for step in set(steps) - kept:
+        remove(checkpoint_path(folder, step))
+
+
+def _checksums(path: Path) -> dict[str, int]:
+    return {name: zlib.crc32((path / name).read_bytes()) for name in (ADAPTER, OPTIMIZER, LOG, STATE)}

@@ -1,0 +1,165 @@
+"""From options to a trainer: first all that can be checked without weights, then the model and its adapters."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate.utils import parse_flag_from_env
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from lora_ffn.config.base import flag
+from lora_ffn.config.train import TrainConfig
+from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.prepare import PreparedData, prepare
+from lora_ffn.engine.memory import check_fits
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.adapters import adapted
+from lora_ffn.model.load import context_length, empty_model, is_quantized, load_model, load_tokenizer, resolve_dtype
+from lora_ffn.model.plan import AdapterPlan, plan_adapters
+from lora_ffn.model.tokens import SAMPLE, check_special_tokens
+from lora_ffn.runs import RunRecord
+from lora_ffn.training.loop import Trainer, seeded
+from lora_ffn.training.schedule import Schedule
+from lora_ffn.training.world import World
+
+LIBRARIES = ("lora-ffn", "torch", "transformers", "peft", "accelerate", "datasets", "tokenizers")
+# Paths may differ between machines. What they hold is compared by fingerprint.
+PLACES = ("model", "data", "eval_data", "system_file", "chat_template", "init_adapter", "output")
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run that has passed every check that needs no weights."""
+
+    config: TrainConfig
+    """With its dtype, revision and sharding resolved."""
+    data: PreparedData
+    plan: AdapterPlan
+    world: World
+
+    @property
+    def schedule(self) -> Schedule:
+        return Schedule(self.config, len(self.data.train))
+
+    @property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.data.tokenizer, self.data.format)
+
+    def record(self, trainer: Trainer | None = None, fingerprint: str | None = None) -> RunRecord:
+        """The run's record, without results. The trainer adds its engine's choices."""
+        local = Path(self.config.model).expanduser()
+        name = str(local.resolve()) if self.config.model and local.is_dir() else self.config.model
+        facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
+        schedule = self.schedule
+        return RunRecord(
+            settings=self.config.model_dump() | (trainer.engine.options.model_dump() if trainer else {}),
+            format=self.data.format.model_dump(),
+            base={"name": name, "revision": self.config.revision, "fingerprint": fingerprint},
+            stop_ids=self.chat.stop_ids,
+            adapter={fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")},
+            versions={library: version(library) for library in LIBRARIES},
+            data_fingerprint=self.data.fingerprint,
+            schedule={"rows": schedule.row_count, "steps": schedule.steps, "warmup_steps": schedule.warmup_steps},
+        )
+
+
+def plan_job(
+    config: TrainConfig,
+    world: World,
+    *,
+    model: PreTrainedModel | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    rows: Any = None,
+    eval_rows: Any = None,
+) -> Job:
+    """Prepare the data and refuse whatever cannot work. `model` is a loaded one; `rows` may be `PreparedData`."""
+    if config.patience and not config.eval_every:
+        raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
+    structure = model or empty_model(config)
+    plan = plan_adapters(structure, config)
+    quantized = is_quantized(config, structure.config)
+    shard = (config.shard or parse_flag_from_env("ACCELERATE_USE_FSDP")) and world.size > 1
+    if shard and (quantized or model):
+        raise LoraFfnError(
+            "Sharding cannot split 4-bit weights. Choose either --quantize or --shard (an FSDP config)."
+            if quantized
+            else "Sharding would take your loaded model apart. Pass its name or folder instead."
+        )
+    dtype = model.get_input_embeddings().weight.dtype if model else resolve_dtype(config.dtype, world.device)
+    revision = config.revision if model else _commit(config)
+    config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
+
+    data = rows
+    if not isinstance(data, PreparedData):
+        tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
+        limit = context_length(structure.config)
+        data = prepare(config, tokenizer, context_length=limit, rows=rows, eval_rows=eval_rows)
+    if config.eval_every and not data.held_out:
+        raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
+    if model is None:
+        longest = max(data.train.longest, data.held_out.longest if data.held_out else 0)
+        shards = world.size if shard else 1
+        check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
+    return Job(config, data, plan, world)
+
+
+def load_base(job: Job) -> PreTrainedModel:
+    """A model that will be sharded waits on the CPU, where its weights are mapped from their files."""
+    return load_model(job.config, "cpu" if job.config.shard else job.world.device)
+
+
+@contextmanager
+def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, RunRecord]]:
+    """A trainer at step 0 and its run's record. Unless it is sharded, `base` is left as it was found."""
+    config, corpus, world = job.config, job.data.train, job.world
+    rows = range(0, len(corpus), max(1, len(corpus) // SAMPLE))
+    check_special_tokens(base, job.data.tokenizer, (example for row in rows for example in corpus[row]))
+    fingerprint = _fingerprint(base)
+    _check_agreement(job, fingerprint)
+    with ExitStack() as stack:
+        with seeded(world.device, config.seed):
+            model = stack.enter_context(adapted(base, config))
+        if config.shard:
+            from lora_ffn.training.sharding import shard_base
+
+            shard_base(model, world)
+        trainer = Trainer(model, corpus, config, world, job.data.held_out)
+        yield trainer, job.record(trainer, fingerprint)
+
+
+def _check_agreement(job: Job, fingerprint: str) -> None:
+    """Each process reads its own copy of the options, the data and the model, and the copies may differ."""
+    own = {flag(name): value for name, value in job.config.model_dump().items() if name not in PLACES}
+    own |= {"the data": job.data.fingerprint, "the base model's weights": fingerprint}
+    main, *others = job.world.gather(own)
+    for rank, other in enumerate(others, 1):
+        if different := [name for name in main if other[name] != main[name]]:
+            raise LoraFfnError(
+                f"Processes 0 and {rank} differ in {', '.join(different)}. "
+                "Give every machine the same command, data and model."
+            )
+
+
+def _commit(config: TrainConfig) -> str | None:
+    """The commit of a hub model whose config was just read, so that a later upload cannot change the run's base."""
+    with suppress(HFValidationError):
+        cached = try_to_load_from_cache(config.model, "config.json", revision=config.revision)
+        if isinstance(cached, str) and not Path(config.model).is_dir():
+            return Path(cached).parent.name
+    return config.revision
+
+
+def _fingerprint(base: PreTrainedModel) -> str:
+    """A hash of the first values of every weight: enough to tell checkpoints apart, at no cost."""
+    digest = hashlib.sha256()
+    for _, weight in sorted(base.named_parameters()):
+        if weight.is_floating_point() and not hasattr(weight, "quant_state"):  # 4-bit packing differs by device
+            digest.update(weight.detach().flatten()[:64].to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,67 @@
+"""What a run hands back."""
+
+import sys
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from lora_ffn.runs import read_run
+from lora_ffn.training.folder import LOG
+from lora_ffn.training.log import Step, parse_log
+from lora_ffn.training.loop import Trainer
+from lora_ffn.training.samples import Sample
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output: Path
+    steps: list[Step] = field(repr=False)
+    """The whole log, a resumed run's earlier steps included."""
+    trainable: int
+    kept_step: int
+    """The step whose adapter is in `output`."""
+    eval_loss_before: float | None
+    eval_loss: float | None
+    """The held-out loss of that adapter."""
+    stopped_early: bool
+    seconds: float
+    """The steps' time added up."""
+    tokens_per_second: float
+    peak_memory: int
+    """Bytes: the most that torch allocated on a GPU, or else the most that the process has ever held."""
+    samples: list[Sample] = field(default_factory=list, repr=False)
+
+
+def read_result(folder: Path) -> RunResult:
+    """The result of a finished run. Samples quote the data, so they are not stored."""
+    record = read_run(folder)
+    stored = {entry.name: record.results[entry.name] for entry in fields(RunResult) if entry.name in record.results}
+    return RunResult(folder, parse_log((folder / LOG).read_bytes()), record.adapter["trainable"], **stored)
+
+
+def summarize(trainer: Trainer, kept_step: int, eval_loss_before: float | None, demo: bool = False) -> dict[str, Any]:
+    """The `results` of run.json."""
+    seconds = sum(step.seconds for step in trainer.log)
+    return {
+        "kept_step": kept_step,
+        "eval_loss_before": eval_loss_before,
+        "eval_loss": trainer.log[kept_step - 1].eval_loss,
+        "stopped_early": not trainer.finished,
+        "seconds": seconds,
+        "tokens_per_second": sum(step.tokens for step in trainer.log) / seconds,
+        "peak_memory": _peak_memory(trainer.world.device),
+        "demo": demo,
+    }
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
