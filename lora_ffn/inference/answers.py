@@ -69,5 +69,8 @@ def _json_calls(text: str) -> Iterator[Call]:
         else:
             call = value["function"] if isinstance(value.get("function"), dict) else value
             if "name" in call or "tool_name" in call:
-                yield call.get("name", call.get("tool_name")), _parsed(call.get("arguments", call.get("parameters", {})))
+                yield (
+                    call.get("name", call.get("tool_name")),
+                    _parsed(call.get("arguments", call.get("parameters", {}))),
+                )
         done = cursor

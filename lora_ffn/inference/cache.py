@@ -27,7 +27,6 @@ def attention_windows(model: PreTrainedModel) -> list[int | None]:
     layers = DynamicCache(config=model.config).layers
     if (
         not model._supports_attention_backend
-        or model._is_stateful
         or len(layers) != config.num_hidden_layers
         or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         or getattr(config, "attention_chunk_size", None)

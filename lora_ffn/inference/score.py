@@ -29,7 +29,6 @@ _LOSS_ROWS = 1024  # held in memory at once
 _WORKING_TOKENS = 512  # room for the working in front of a bare answer that --extract finds
 
 
-
 @dataclass(frozen=True)
 class Prediction:
     prompt: str
@@ -126,7 +125,9 @@ def score(
 def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int]) -> Tally:
     counts, owners = [], []
     for start in range(0, len(rows), _LOSS_ROWS):
-        part = [(example, units[i]) for i in range(len(rows))[start : start + _LOSS_ROWS] for example in corpus[rows[i]]]
+        part = [
+            (example, units[i]) for i in range(len(rows))[start : start + _LOSS_ROWS] for example in corpus[rows[i]]
+        ]
         losses = engine.losses([example for example, _ in part]).tolist()
         counts += [(loss, example.label_count) for loss, (example, _) in zip(losses, part, strict=True)]
         owners += [unit for _, unit in part]

@@ -1,0 +1,27 @@
+"""`lora-ffn eval`"""
+
+import json
+
+from lora_ffn.config.inference import EvalConfig
+
+
+class Command(EvalConfig):
+    """Score a run beside its base, or a model alone. Without --data, a run is scored on its held-out rows."""
+
+    as_json: bool = False
+    """Print one JSON object."""
+
+
+def run(command: Command) -> None:
+    from lora_ffn.inference.evaluate import evaluate
+
+    result = evaluate(command)
+    if command.as_json:
+        print(json.dumps(result.summary()))
+        return
+    from rich.console import Console
+
+    from lora_ffn.reports.scores import scores_notes, scores_table
+
+    Console().print(scores_table(result))
+    print(*scores_notes(result), sep="\n")

@@ -1,0 +1,27 @@
+"""`lora-ffn generate`"""
+
+import json
+
+from lora_ffn.config.inference import GenerateConfig
+
+
+class Command(GenerateConfig):
+    """Answer a prompt, or every row of a file, with a run or a model."""
+
+    as_json: bool = False
+    """Print a line of JSON for each prompt."""
+
+
+def run(command: Command) -> None:
+    from lora_ffn.inference.generate import generate
+
+    replies = generate(command)
+    if command.as_json:
+        for reply in replies:
+            print(json.dumps(vars(reply)))
+    elif command.output:
+        print(f"Wrote {len(replies):,} replies to {command.output}.")
+    elif len(replies) == 1:
+        print(replies[0].completion)
+    else:
+        print("\n\n".join(f"> {reply.prompt}\n{reply.completion}" for reply in replies))

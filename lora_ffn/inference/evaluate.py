@@ -1,0 +1,134 @@
+"""Score a run beside its base, or a model alone."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from lora_ffn.config.data import DataOptions, SourceOptions
+from lora_ffn.config.inference import EvalConfig
+from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.prepare import prepare
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.inference.answers import answer_pattern
+from lora_ffn.inference.load import Loaded, Target, find_target, opened, part, settled
+from lora_ffn.inference.outputs import check_table, write_table
+from lora_ffn.inference.score import Metric, Scores, metric_names, score
+from lora_ffn.model.load import context_length, load_config
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    base: Scores | None
+    """The same rows with the adapter off. None for a bare model, or with `base=False`."""
+    left_out: dict[str, int]
+    """The number of rows that could not be scored, by reason."""
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return self.scores.totals
+
+    def summary(self) -> dict[str, Any]:
+        """What `lora-ffn eval --json` prints."""
+        summary = _summary(self.scores) | {"rows": self.scores.rows, "left_out": self.left_out}
+        if self.base:
+            before = self.base.tallies
+            changes = {name: tuned.value - before[name].value for name, tuned in self.scores.tallies.items()}
+            intervals = {name: tuned.gain_over(before[name]) for name, tuned in self.scores.tallies.items()}
+            summary |= {"base": _summary(self.base), "change": changes | {"intervals": intervals}}
+        return summary
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each distinct prompt."""
+        rows = [
+            {"prompt": p.prompt, "prediction": p.text, "references": p.references, **p.scores, "cut_off": p.cut_off}
+            for p in self.scores.predictions
+        ]
+        for row, base in zip(rows, self.base.predictions if self.base else [], strict=False):
+            row |= {"base_prediction": base.text} | {f"base_{name}": value for name, value in base.scores.items()}
+        return rows
+
+
+def _summary(scores: Scores) -> dict[str, Any]:
+    summary = scores.totals | {"intervals": {name: tally.interval() for name, tally in scores.tallies.items()}}
+    if scores.predictions:
+        return summary | {"prompts": len(scores.predictions), "cut_off": sum(p.cut_off for p in scores.predictions)}
+    return summary
+
+
+def evaluate(
+    target: str | Path | EvalConfig | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Score a run folder, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
+
+    `data` is paths, a `Dataset` or a list of dicts; without it, a run is scored on its held-out rows. `metrics` are
+    names, or functions `(prediction: str, references: list[str]) -> float` whose mean is reported.
+    """
+    rows, options = rows_or_paths(data, options)
+    config, model = settled(EvalConfig, target, model, options)
+    metrics = config.metrics if metrics is None else metrics
+    metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
+    generates = list(metric_names(metrics)) != ["loss"]
+    if answer_pattern(config.extract) and "exact_match" not in metrics:
+        raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
+    if config.predictions:
+        if not generates:
+            raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
+        check_table(config.predictions, "--predictions", config.overwrite, config.data)
+
+    found = find_target(config, model, tokenizer)
+    given = model.model if isinstance(model, Loaded) else model
+    corpus, left_out = _corpus(found, config, rows, context_length(given.config if given else load_config(found.base)))
+    with opened(found, model) as loaded:
+        scores = score(loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+        base = None
+        if config.base and isinstance(loaded.model, PeftModel):
+            with loaded.base():
+                base = score(loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+    result = Evaluation(scores, base, left_out)
+    if config.predictions:
+        write_table(config.predictions, result.table())
+    return result
+
+
+def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Rows in memory stay apart; names of files join the options."""
+    names = data if isinstance(data, list | tuple) and data else [data]
+    return (None, options | {"data": data}) if isinstance(names[0], str | Path) else (data, options)
+
+
+def _corpus(target: Target, config: EvalConfig, rows: Any, context: int | None) -> tuple[Corpus, dict[str, int]]:
+    settings = target.format.model_dump()
+    if config.data or rows is not None:
+        options = DataOptions(**settings, **part(SourceOptions, config).model_dump(), eval_fraction=0)
+        prepared = prepare(options, target.tokenizer, context_length=context, rows=rows)
+        for notice in prepared.notices:
+            log.warning("%s", notice)
+        return prepared.train, prepared.left_out
+    if target.record is None:
+        raise LoraFfnError("There are no rows to score. Pass --data.")
+    trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
+    try:
+        prepared = prepare(DataOptions(**trained | settings), target.tokenizer, context_length=context)
+    except LoraFfnError as error:
+        raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
+    if prepared.fingerprint != target.record.data_fingerprint:
+        raise LoraFfnError(
+            "Cannot rebuild the run's held-out rows: its data has changed or came from Python, or the format options "
+            "differ from the run's. Pass --data."
+        )
+    if prepared.held_out is None:
+        raise LoraFfnError("This run held out no rows. Pass --data.")
+    return prepared.held_out, {}

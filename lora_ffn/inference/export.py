@@ -1,0 +1,87 @@
+"""Write a run's adapter for other people and other programs."""
+
+import json
+import logging
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+from lora_ffn.cards import model_card
+from lora_ffn.config.inference import ExportConfig
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.inference.llama_cpp import write_gguf
+from lora_ffn.inference.load import check_base, find_run, run_tokenizer, settled
+from lora_ffn.inference.outputs import check_empty, new_folder, write_json
+from lora_ffn.model.saved import WEIGHTS
+from lora_ffn.runs import RECORD, RunRecord
+
+# Settings that can name local files, and results that can quote the data.
+_PRIVATE = {"data", "eval_data", "system_file", "chat_template", "init_adapter", "output"}
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Exported:
+    gguf: Path | None
+    output: Path | None
+
+
+def export(run: str | Path | ExportConfig, **options: Any) -> Exported:
+    """Write the adapter as a GGUF file (`gguf=`), as a folder for the hub (`output=`), or both."""
+    config, _ = settled(ExportConfig, run, None, options)
+    if not config.gguf and not config.output:
+        raise LoraFfnError("Pass --gguf FILE for llama.cpp and Ollama, or --output FOLDER for the hub.")
+    if config.gguf and Path(config.gguf).exists():
+        raise LoraFfnError(f"{config.gguf} exists. Give --gguf a new file name.")
+    record, base = find_run(config.target, config)
+    if config.output:
+        check_empty(config.output)
+        _check_hub_name(base.model)
+    if config.gguf:
+        check_base(base, config.target)
+    if config.output:
+        with new_folder(config.output) as folder:
+            _write_folder(config.target, record, base, folder)
+            if config.gguf:
+                write_gguf(config.target, base, Path(config.gguf))
+    elif config.gguf:
+        write_gguf(config.target, base, Path(config.gguf))
+    return Exported(*(Path(name) if name else None for name in (config.gguf, config.output)))
+
+
+def _check_hub_name(name: str) -> None:
+    try:
+        validate_repo_id(name)
+        if not Path(name).exists():
+            return
+    except HFValidationError:
+        pass
+    raise LoraFfnError(
+        f"The base is the local folder {name}, which nobody else can load. Pass its name on the hub as --model."
+    )
+
+
+def _write_folder(run: str, record: RunRecord, base: ModelOptions, folder: Path) -> None:
+    settings = {name: value for name, value in record.settings.items() if name not in _PRIVATE}
+    public = replace(
+        record,
+        settings=settings | {"model": base.model, "revision": base.revision},
+        base=record.base | {"name": base.model, "revision": base.revision},
+        results={name: value for name, value in record.results.items() if isinstance(value, int | float | None)},
+    )
+    run_tokenizer(run, base).save_pretrained(folder)
+    for name in (WEIGHTS, "loss.png"):
+        if Path(run, name).is_file():
+            shutil.copyfile(Path(run, name), folder / name)
+    adapter = json.loads(Path(run, "adapter_config.json").read_bytes())
+    adapter |= {"base_model_name_or_path": base.model, "revision": base.revision}
+    write_json(folder / "adapter_config.json", adapter)
+    (folder / RECORD).write_text(public.to_json(), encoding="utf-8")
+    (folder / "README.md").write_text(model_card(public), encoding="utf-8")
+    if record.format.get("system"):
+        log.warning("%s holds the run's system prompt. Read it before you publish the folder.", folder / RECORD)

@@ -1,0 +1,113 @@
+"""Answer prompts, in batches or as a stream."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers import TextStreamer
+
+from lora_ffn.config.data import DataOptions, SourceOptions
+from lora_ffn.config.inference import ChatConfig, GenerateConfig
+from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.conversation import Conversation
+from lora_ffn.data.prepare import read_conversations
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.inference.decode import complete, reply_text
+from lora_ffn.inference.evaluate import rows_or_paths
+from lora_ffn.inference.load import Loaded, find_target, opened, part, settled
+from lora_ffn.inference.outputs import check_table, write_table
+from lora_ffn.inference.score import last_text
+
+
+@dataclass(frozen=True)
+class Reply:
+    prompt: str
+    """The last message before the reply."""
+    completion: str
+    cut_off: bool
+    """The reply reached `max_new_tokens`."""
+
+
+def generate(
+    target: str | Path | GenerateConfig | None = None,
+    prompt: str | Sequence[str] | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    **options: Any,
+) -> list[Reply]:
+    """A reply to each prompt, or to each row of `data`, in order. `options` are the fields of `GenerateConfig`.
+
+    A row that already ends in a reply is answered without it.
+    """
+    rows, options = rows_or_paths(data, options | ({} if prompt is None else {"prompt": prompt}))
+    config, model = settled(GenerateConfig, target, model, options)
+    if bool(config.prompt) == (bool(config.data) or rows is not None):
+        raise LoraFfnError("Pass either --prompt or --data.")
+    if config.output:
+        check_table(config.output, "--output", config.overwrite, config.data)
+    found = find_target(config, model, tokenizer)
+    if config.prompt:
+        conversations = [Conversation(messages=[{"role": "user", "content": text}]) for text in config.prompt]
+    else:
+        source = DataOptions(**found.format.model_dump(), **part(SourceOptions, config).model_dump())
+        conversations = list(read_conversations(source, rows, need_replies=False))
+    chat = ChatFormat(found.tokenizer, found.format)
+    prompts = [_prompt(chat, conversation, config.raw) for conversation in conversations]
+
+    with opened(found, model) as loaded:
+        outputs = complete(
+            loaded.model,
+            [ids for _, ids in prompts],
+            chat.stop_ids,
+            max_new_tokens=config.max_new_tokens,
+            sampling=config,
+            batch_size=config.batch_size,
+        )
+    replies = [
+        Reply(text, reply_text(chat.tokenizer, ids), len(ids) == config.max_new_tokens)
+        for (text, _), ids in zip(prompts, outputs, strict=True)
+    ]
+    if cut := sum(reply.cut_off for reply in replies):
+        logging.getLogger(__name__).warning(
+            "%d of %d replies were cut off at --max-new-tokens %d.", cut, len(replies), config.max_new_tokens
+        )
+    if config.output:
+        write_table(config.output, [vars(reply) for reply in replies])
+    return replies
+
+
+def _prompt(chat: ChatFormat, conversation: Conversation, raw: bool) -> tuple[str, list[int]]:
+    messages = list(conversation.messages)
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    text = conversation.text or last_text(messages)
+    if raw or conversation.text:
+        return text, chat.tokenizer(text)["input_ids"]
+    return text, chat.prompt_ids(messages, conversation.tools)
+
+
+def stream_reply(loaded: Loaded, messages: list[dict[str, Any]], config: ChatConfig, show: Callable[[str], Any]) -> str:
+    """The next reply of a chat. `show` receives it piece by piece."""
+    chat = loaded.chat
+
+    class Streamer(TextStreamer):
+        def put(self, value: Any) -> None:
+            if self.next_tokens_are_prompt or value.item() not in chat.stop_ids:
+                super().put(value)
+
+        def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+            show(text)
+
+    (ids,) = complete(
+        loaded.model,
+        [chat.prompt_ids(messages)],
+        chat.stop_ids,
+        max_new_tokens=config.max_new_tokens,
+        sampling=config,
+        streamer=Streamer(chat.tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False),
+    )
+    return reply_text(chat.tokenizer, ids)

@@ -1,0 +1,173 @@
+"""From the name of a run or a model to a model that is ready to answer."""
+
+import json
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from os.path import expanduser
+from pathlib import Path
+from typing import Any, TypeVar
+
+from peft import PeftModel
+from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from lora_ffn.config.base import Options
+from lora_ffn.config.data import FormatOptions
+from lora_ffn.config.inference import BaseOptions, TargetOptions
+from lora_ffn.config.model import AdapterOptions, ModelOptions
+from lora_ffn.data.chat import ChatFormat
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.adapters import adapted, add_adapters
+from lora_ffn.model.load import load_config, load_model, load_tokenizer
+from lora_ffn.model.saved import WEIGHTS
+from lora_ffn.runs import RunRecord, is_run, read_run
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
+_PATHS = ("target", "model", "output", "gguf", "predictions")
+_RIVALS = (("system", "system_file"), ("prompt_column", "prompt_template"))
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything that is known about a run or a model before its weights load."""
+
+    base: ModelOptions
+    adapter: str | None
+    """The adapter's folder."""
+    record: RunRecord | None
+    tokenizer: PreTrainedTokenizerBase
+    format: FormatOptions
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    """A `PeftModel` for a run, else the transformers model."""
+    chat: ChatFormat
+    record: RunRecord | None
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.chat.tokenizer
+
+    def base(self) -> AbstractContextManager[Any]:
+        """Switches the adapter off for the length of a `with` block."""
+        return self.model.disable_adapter() if isinstance(self.model, PeftModel) else nullcontext()
+
+
+def settled(kind: type[OptionsT], first: Any, model: Any, options: dict[str, Any]) -> tuple[OptionsT, Any]:
+    """The options of a public function, whose first argument is its config or its target, and any loaded model."""
+    if isinstance(model, str | Path):
+        options, model = options | {"model": model}, None
+    if isinstance(first, Loaded | PreTrainedModel | PeftModel):
+        first, model = None, first
+    if isinstance(first, kind):
+        config = first.replace(**options)
+    else:
+        config = kind(**options | ({} if first is None else {"target": first}))
+    homes = {name: expanduser(path) for name in _PATHS if (path := getattr(config, name, None))}
+    return config.replace(**homes), model
+
+
+def part(kind: type[OptionsT], options: Options, **changes: Any) -> OptionsT:
+    """The fields of `options` that `kind` has."""
+    return kind(**options.model_dump(include=set(kind.model_fields)) | changes)
+
+
+def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions]:
+    """The record of a run that has an adapter, and where its base is."""
+    record = read_run(folder)
+    if not Path(folder, WEIGHTS).is_file():
+        raise LoraFfnError(
+            f"{folder} has no {WEIGHTS}, so its training has not finished. Continue it with --resume, or name one of "
+            f"the folders in {Path(folder, 'checkpoints')}."
+        )
+    name, revision = record.base["name"], record.base["revision"]
+    if options.model:
+        name, revision = options.model, None
+    return record, part(ModelOptions, options, model=name, revision=options.revision or revision)
+
+
+def check_base(base: ModelOptions, folder: str) -> None:
+    try:
+        load_config(base)
+    except LoraFfnError as error:
+        raise LoraFfnError(f"The base of {folder} does not load. If it has moved, pass --model. {error}") from None
+
+
+def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None) -> Target:
+    """With a loaded `model`, a run still supplies its tokenizer, its format and, to a bare model, its adapter."""
+    name, record, adapter, remembered = options.target, None, None, {}
+    if isinstance(model, Loaded):
+        tokenizer, record, remembered = tokenizer or model.tokenizer, model.record, model.chat.options.model_dump()
+    if name and is_run(name):
+        record, base = find_run(name, options)
+        adapter, remembered = name, record.format
+        if "quantize" not in options.model_fields_set:
+            base = base.replace(quantize=record.settings.get("quantize"))
+        if model is None:
+            check_base(base, name)
+        tokenizer = tokenizer or run_tokenizer(name, base)
+    elif model is not None:
+        if name:
+            raise LoraFfnError(f"{name} is not a run folder, and a loaded model was passed too. Pass one of them.")
+        if tokenizer is None:
+            raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
+        base = ModelOptions()
+    elif name and Path(name, "adapter_config.json").is_file():
+        adapter = name
+        base_name = (
+            options.model or json.loads(Path(name, "adapter_config.json").read_bytes())["base_model_name_or_path"]
+        )
+        base = part(ModelOptions, options, model=base_name)
+    elif name and options.model:
+        raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
+    elif name := name or options.model:
+        base = part(ModelOptions, options, model=name)
+        if Path(name, FORMAT_FILE).is_file():
+            remembered = json.loads(Path(name, FORMAT_FILE).read_bytes())
+    else:
+        raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
+    return Target(base, adapter, record, tokenizer or load_tokenizer(base), _format(remembered, options))
+
+
+def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
+    """The tokenizer that was saved with a run, which holds the template that it was trained with."""
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
+    except (OSError, ValueError) as error:
+        raise LoraFfnError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+
+
+def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions:
+    given = options.model_dump(include=set(FormatOptions.model_fields), exclude_unset=True, exclude_none=True)
+    replaced = {name for rivals in _RIVALS if given.keys() & set(rivals) for name in rivals}
+    return FormatOptions(**{name: value for name, value in remembered.items() if name not in replaced} | given)
+
+
+@contextmanager
+def opened(target: Target, model: Any = None) -> Iterator[Loaded]:
+    """The target with its weights. A caller's `model` is left as it was found."""
+    chat = ChatFormat(target.tokenizer, target.format)
+    model = model.model if isinstance(model, Loaded) else model
+    if model is None:
+        model = load_model(target.base)
+        if target.adapter:
+            model = add_adapters(model, init_adapter=target.adapter)
+        yield Loaded(model, chat, target.record)
+    elif target.adapter and not isinstance(model, PeftModel):
+        with adapted(model, AdapterOptions(init_adapter=target.adapter)) as tuned:
+            yield Loaded(tuned, chat, target.record)
+    else:
+        yield Loaded(model, chat, target.record)
+
+
+def load(target: str | Path | TargetOptions, **options: Any) -> Loaded:
+    """A run's base with its adapter, or a bare model, with the tokenizer and the prompt format.
+
+    `options` are the fields of `TargetOptions`. Pass the result to `evaluate` or `generate` as `model=`.
+    """
+    config, _ = settled(TargetOptions, target, None, options)
+    with opened(find_target(config)) as loaded:
+        return loaded
