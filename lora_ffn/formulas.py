@@ -57,7 +57,7 @@ def select(matrices: Sequence[Matrix], strategy: Strategy, *, attention: bool = 
     """The matrices that a strategy adapts."""
     roles = STRATEGIES[strategy] + (("attention",) if attention else ())
     present = {role for matrix in matrices for role in matrix.roles}
-    if "gate" not in present:
+    if "up" in present and "gate" not in present:
         if strategy == "gate_up":
             raise LoraFfnError(
                 "gate_up cannot apply: this model's FFN is the classic down(act(up(x))), which has no gate. "
@@ -65,8 +65,6 @@ def select(matrices: Sequence[Matrix], strategy: Strategy, *, attention: bool = 
             )
         # What feeds the activation in a classic block is up.
         roles = tuple("up" if role == "gate" else role for role in roles)
-    if "attention" in roles and "attention" not in present:
-        raise LoraFfnError("The chosen layers have no attention projections. Adapt the FFN alone.")
     return [matrix.only(roles) for matrix in matrices if set(matrix.roles) & set(roles)]
 
 
@@ -79,7 +77,9 @@ def choose(matrices: Sequence[Matrix], options: AdapterOptions) -> list[Matrix]:
         matrices = [matrix for matrix in matrices if matrix.layer in layers]
     chosen = select(matrices, options.strategy, attention=options.attention)
     if not chosen:
-        raise LoraFfnError(f"--layers {options.layers} holds no matrix that {options.strategy} adapts. Widen it.")
+        raise LoraFfnError(
+            f"The chosen layers hold no matrix that {options.strategy} adapts. Change --strategy or --layers."
+        )
     if options.dora and any(matrix.experts for matrix in chosen):
         raise LoraFfnError("PEFT cannot store DoRA on stacked experts. Omit --dora, or use --strategy attention.")
     if options.dora and any(matrix.masked for matrix in chosen):
@@ -134,7 +134,7 @@ def formula(matrices: Sequence[Matrix], rank: int | None = None, *, dora: bool =
         sizes = tuple(sorted((m.d_in, m.d_out), key=lambda size: size.value))
         layers_of[sizes, f"{each}{show('r', rank)} · ({sides})"][m.layer] += 1
         if dora:
-            layers_of[(m.d_out,), rows][m.layer] += 1
+            layers_of[(m.d_out,), each + rows][m.layer] += 1
 
     terms_of: dict[tuple[int, ...], list[str]] = defaultdict(list)
     for (_, term), per_layer in layers_of.items():

@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from tests.tiny import SHAPE, tiny_model
 
@@ -33,6 +33,18 @@ def gemma2():
     return model
 
 
+def gpt2():
+    dropouts = dict.fromkeys(["resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_dropout"], 0.0)
+    return with_biases(build("gpt2", **CLASSIC, **dropouts, n_inner=48))
+
+
+def opt():
+    model = with_biases(build("opt", **CLASSIC, ffn_dim=48, word_embed_proj_dim=32, dropout=0.0, init_std=0.1))
+    for layer in model.model.decoder.layers:
+        layer.fc1.bias.data += 0.4  # so that no ReLU is shut for every token
+    return model
+
+
 def gemma3_multimodal():
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
     return build(
@@ -46,8 +58,6 @@ def gemma3_multimodal():
 
 def mistral3_multimodal():
     """Its vision tower has gate_proj, up_proj and down_proj of its own."""
-    from transformers import AutoModelForImageTextToText
-
     vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 3, "num_attention_heads": 2}
     config = AutoConfig.for_model(
         "mistral3",
@@ -83,8 +93,8 @@ DENSE = {
     "glm4": partial(tiny_model, "glm4", head_dim=8),
     "gemma3_multimodal": gemma3_multimodal,
     "mistral3_multimodal": mistral3_multimodal,
-    "gpt2": lambda: with_biases(build("gpt2", **CLASSIC, n_inner=48, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)),
-    "opt": lambda: with_biases(build("opt", **CLASSIC, ffn_dim=48, word_embed_proj_dim=32, dropout=0.0, init_std=0.1)),
+    "gpt2": gpt2,
+    "opt": opt,
 }
 HYBRID = {
     "lfm2": partial(tiny_model, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False),

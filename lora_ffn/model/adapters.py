@@ -72,7 +72,9 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
         if matrix.masked:
             owner = model.get_submodule(matrix.path.rpartition(".")[0])
             mask = _HalfMask(_lora_layer(model, matrix).lora_B["default"], matrix)
-            undo.enter_context(owner.register_forward_pre_hook(mask.install))
+            # Experts and the fused FFN read B without calling it, and a B sharded on its own is whole only in its call.
+            for module in (owner, mask.b):
+                undo.enter_context(module.register_forward_pre_hook(mask.install))
     return peft_model.train(training)
 
 

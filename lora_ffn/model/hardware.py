@@ -1,5 +1,6 @@
 """What the machine can do: its accelerator, its number formats and its free memory."""
 
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,3 +47,14 @@ def free_memory(device: torch.device | str) -> int:
             held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in cache)
             free = min(free, max(0, int((CGROUP / limit).read_text()) - held))
     return free
+
+
+def peak_memory(device: torch.device | str) -> int:
+    """The most bytes held so far: by tensors on a CUDA device, and elsewhere by this whole process."""
+    if torch.device(device).type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -61,13 +61,14 @@ class Layout:
 
 def find_layout(model: nn.Module) -> Layout:
     """The layout of a bare, PEFT-wrapped or meta model."""
-    bare: Any = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    bare = bare_model(model)
     config = bare.config.get_text_config()
     prefix, layers = _decoder_layers(bare)
     ffns, matrices = [], []
     for index, layer in enumerate(layers):
         modules = list(_walk(f"{prefix}.{index}", layer))
         found = [ffn for path, module in modules if (ffn := _as_ffn(index, path, module, config))]
+        _check_experts(modules, found)
         ffns += found
         matrices += [matrix for ffn in found for matrix in _ffn_matrices(ffn)]
         matrices += _attention_matrices(index, f"{prefix}.{index}", layer, config)
@@ -77,6 +78,11 @@ def find_layout(model: nn.Module) -> Layout:
             "holds gate, up and down matrices, or a classic pair of up and down. Choose a model such as Llama or Qwen."
         )
     return Layout(layers, ffns, _activation_name(ffns[0].act, config), config, matrices)
+
+
+def bare_model(model: Any) -> Any:
+    """The transformers model inside a `PeftModel`, or the model itself."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
 def count_parameters(model: nn.Module) -> int:
@@ -137,6 +143,16 @@ def _as_ffn(layer: int, path: str, module: nn.Module, config: PreTrainedConfig) 
     return None
 
 
+def _check_experts(modules: list[tuple[str, nn.Module]], found: list[Ffn]) -> None:
+    """Experts in an unknown form must not be passed over, leaving only a shared expert or a dense layer adapted."""
+    for path, module in modules:
+        if path.endswith("experts") and not any(f"{ffn.path}.".startswith(f"{path}.") for ffn in found):
+            raise LoraFfnError(
+                f"{path} ({type(module).__name__}) holds its experts in a form that is not supported: "
+                "their gate, up and down matrices cannot be told apart. Choose another model."
+            )
+
+
 def _ffn_matrices(ffn: Ffn) -> Iterator[Matrix]:
     experts = ffn.experts if ffn.kind == "experts" else 0
     d_model, d_ff = Size("d_model", ffn.d_model), Size("d_expert" if experts else "d_ff", ffn.d_ff)
@@ -148,6 +164,8 @@ def _ffn_matrices(ffn: Ffn) -> Iterator[Matrix]:
 
 
 def _attention_matrices(index: int, path: str, layer: nn.Module, config: PreTrainedConfig) -> Iterator[Matrix]:
+    if getattr(config, "is_heterogeneous", False):
+        config = config.per_layer_config[index]
     heads = getattr(config, "num_attention_heads", None) or 1
     head = getattr(config, "head_dim", None) or config.hidden_size // heads
     d_q, d_kv = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head

@@ -1,7 +1,9 @@
 """Load a checkpoint's config, tokenizer and weights, or say why that cannot be done."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,6 +34,9 @@ from transformers import (
 from lora_ffn.config.model import Dtype, ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import default_device, has_bfloat16
+from lora_ffn.model.layout import bare_model, find_layout
+
+logger = logging.getLogger(__name__)
 
 
 def load_config(options: ModelOptions) -> PreTrainedConfig:
@@ -83,6 +88,12 @@ def empty_model(options: ModelOptions) -> PreTrainedModel:
         return _auto_class(options, config).from_config(config, trust_remote_code=options.trust_remote_code)
 
 
+def empty_like(model: Any) -> PreTrainedModel:
+    """A loaded model's structure on the meta device, with no adapters and no quantisation."""
+    with torch.device("meta"):
+        return type(bare_model(model))(deepcopy(model.config))
+
+
 def load_model(options: ModelOptions, device: torch.device | str | None = None) -> PreTrainedModel:
     """The model with its weights on `device`, in eval mode."""
     device = torch.device(device or default_device())
@@ -109,6 +120,10 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
         for layer in quantized_layers(model):
             layer.compute_dtype = dtype  # a saved checkpoint may name one that this device lacks
         keep_trainable(model)
+        if any(ffn.kind == "experts" for ffn in find_layout(model).ffns):
+            logger.warning(
+                "bitsandbytes cannot quantise stacked experts, so those of %s stay in %s.", options.model, dtype
+            )
     return model.eval()
 
 
@@ -147,7 +162,8 @@ def _auto_class(options: ModelOptions, config: PreTrainedConfig) -> Any:
 
 
 def _saved_quantization(config: PreTrainedConfig) -> dict[str, Any]:
-    return dict(getattr(config, "quantization_config", None) or {})
+    saved: Any = getattr(config, "quantization_config", None) or {}
+    return saved if isinstance(saved, dict) else saved.to_dict()
 
 
 def _quantization(options: ModelOptions, config: PreTrainedConfig) -> dict[str, Any]:
@@ -159,7 +175,7 @@ def _quantization(options: ModelOptions, config: PreTrainedConfig) -> dict[str, 
             "Use the unquantised checkpoint, with --quantize nf4 if memory is short."
         )
     if is_quantized(options, config) and find_spec("bitsandbytes") is None:
-        raise LoraFfnError('4-bit weights need bitsandbytes. Install it with: pip install "lora-ffn[nf4]"')
+        raise LoraFfnError("4-bit weights need bitsandbytes. Install it with: pip install bitsandbytes")
     if saved or not options.quantize:
         return {}
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -192,9 +208,10 @@ def _explain(error: BaseException, options: ModelOptions, part: str) -> str:
         if isinstance(cause, RevisionNotFoundError):
             return f'{name} has no revision "{options.revision}". Check --revision.'
         if isinstance(cause, LocalEntryNotFoundError):
+            revision = f' at revision "{options.revision}"' if options.revision else ""
             return (
-                f'"{name}" is not a folder, its {part} cannot be found in the cache, and the hub cannot be reached. '
-                "Check the spelling and the connection."
+                f'Cannot find the {part} of "{name}"{revision}: there is no such folder or cached copy, and the hub '
+                "is out of reach or refused. Check the spelling and the connection."
             )
         cause = cause.__cause__ or cause.__context__
     if "trust_remote_code" in str(error) and not options.trust_remote_code:

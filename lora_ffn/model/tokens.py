@@ -1,15 +1,74 @@
-"""Refuse special tokens that the base model never learned."""
+"""Refuse to teach a special token that the base model never learned.
+
+Training pushes the output rows of all unseen tokens the same way, so they end up nearly equal. The head is frozen,
+so no adapter can then make one of them likelier than its twins: a model whose end-of-turn token is among them
+would train without complaint, and never stop.
+"""
 
 from collections.abc import Iterable
+from itertools import islice
+from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from lora_ffn.data.example import Example
+from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.errors import LoraFfnError
 
+# As a share of a typical row's distance from the mean row. <|im_end|> is 0.02 from its nearest twin in SmolLM2-135M,
+# and 0.2 after instruction tuning; ordinary tokens are about 1 from their neighbours.
+TWIN_DISTANCE = 0.1
+MARGIN = 3.0  # a model that knows the token puts its logit this far above the twin's, where the token is due
+SAMPLE = 256  # examples searched for special tokens
+TRIALS = 4  # examples in which a suspect token gets its chance
+CHUNK = 4096  # rows of the head held in float32 at a time
 
-def check_special_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> None:
-    rows = model.get_input_embeddings().num_embeddings
-    if (largest := max((max(example.input_ids) for example in examples), default=0)) >= rows:
-        raise LoraFfnError(f"The model has no embedding for {tokenizer.convert_ids_to_tokens(largest)}.")
+
+@torch.no_grad()
+def check_special_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> None:
+    """Refuse a learned special token that has a twin in the head, unless the model shows that it tells them apart."""
+    sample = sorted(islice(examples, SAMPLE), key=lambda example: len(example.input_ids))
+    largest = max((max(example.input_ids) for example in sample), default=0)
+    if largest >= model.get_input_embeddings().num_embeddings:
+        raise LoraFfnError(
+            f"The tokenizer has a token, {tokenizer.convert_ids_to_tokens(largest)}, for which the model has no "
+            "embedding. Use the tokenizer and the chat template that belong to the model."
+        )
+
+    special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
+    tokens = sorted(special & {token for example in sample for token in _produced(example)})
+    head = model.get_output_embeddings().weight
+    if not tokens or not head.is_floating_point():
+        return
+    for token, distance, twin in zip(tokens, *_nearest_rows(head, tokens), strict=True):
+        trials = islice((example for example in sample if token in _produced(example)), TRIALS)
+        if distance < TWIN_DISTANCE and all(_margin(model, example, token, twin) < MARGIN for example in trials):
+            raise LoraFfnError(
+                f"The replies hold {tokenizer.convert_ids_to_tokens(token)}, a token that "
+                f"{model.name_or_path or 'this model'} was never trained on, and adapters cannot teach it. "
+                "Use the instruct version of the model, or a --chat-template without that token."
+            )
+
+
+def _produced(example: Example) -> list[int]:
+    """The labels that the tuned model must write itself. Where prompts are learned too, only the last is sure to be."""
+    return example.labels if IGNORE in example.labels[1:] else example.labels[-1:]
+
+
+def _nearest_rows(head: Tensor, tokens: list[int]) -> tuple[list[float], list[int]]:
+    """For each token, the distance to the nearest other row, and that row."""
+    mean = sum(chunk.float().sum(0, keepdim=True) for chunk in head.split(CHUNK)) / len(head)
+    points = torch.cat([head[tokens].float(), torch.as_tensor(mean)])
+    distances = torch.cat([torch.cdist(points, chunk.float()) for chunk in head.split(CHUNK)], dim=1)
+    distances[range(len(tokens)), tokens] = torch.inf
+    nearest = distances[:-1].min(dim=1)
+    return (nearest.values / distances[-1].median()).tolist(), nearest.indices.tolist()
+
+
+def _margin(model: Any, example: Example, token: int, twin: int) -> float:
+    """The logit of `token` less its twin's, at the last place where it is a label."""
+    position = len(example.labels) - 1 - example.labels[::-1].index(token)
+    context = torch.tensor([example.input_ids[:position]], device=model.device)
+    logits = model(input_ids=context, logits_to_keep=1, use_cache=False).logits[0, -1]
+    return (logits[token] - logits[twin]).item()

@@ -1,0 +1,65 @@
+import pytest
+import torch
+
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.load import load_model, load_tokenizer
+from lora_ffn.model.tokens import check_special_tokens
+from tests.tiny import tiny_model, tiny_tokenizer
+
+PAD, START, END = 0, 1, 2
+CHAT = Example([START, 50, 51, 52, END], [IGNORE, IGNORE, IGNORE, 52, END])
+
+
+def with_twins(first, second):
+    model = tiny_model()
+    model.lm_head.weight.data[first] = model.lm_head.weight.data[second] * 1.01
+    return model
+
+
+def test_an_end_of_turn_token_with_a_twin_is_refused():
+    check_special_tokens(tiny_model(), tiny_tokenizer(), [CHAT])
+    with pytest.raises(LoraFfnError, match=r"<\|im_end\|>.*instruct version"):
+        check_special_tokens(with_twins(END, PAD), tiny_tokenizer(), [CHAT])
+
+
+def test_a_twin_that_the_model_only_reads_is_accepted():
+    everything = Example([50, START, 51, END], [IGNORE, START, 51, END])
+    check_special_tokens(with_twins(START, PAD), tiny_tokenizer(), [CHAT, everything])
+
+
+def test_a_near_twin_that_the_model_tells_apart_is_accepted():
+    model = with_twins(END, PAD)
+    with torch.no_grad():
+        model.model.norm.weight *= 50
+        hidden = model.model(torch.tensor([CHAT.input_ids[:-1]])).last_hidden_state[0, -1]
+        model.lm_head.weight[END] = model.lm_head.weight[PAD] + 0.03 * hidden / hidden.norm()
+    check_special_tokens(model, tiny_tokenizer(), [CHAT])
+
+
+def test_a_token_beyond_the_embedding_is_refused_and_nothing_is_resized():
+    tokenizer, model = tiny_tokenizer(), tiny_model(vocab_size=259)
+    tokenizer.add_tokens(["<new>"])
+    with pytest.raises(LoraFfnError, match=r"<new>.*no embedding"):
+        check_special_tokens(model, tokenizer, [Example([50, 259], [IGNORE, 259])])
+    assert model.get_input_embeddings().num_embeddings == 259
+
+
+@pytest.mark.slow
+def test_smollm2_base_is_refused_with_the_instruct_template_and_the_instruct_model_is_not():
+    base, instruct = (ModelOptions(model=f"HuggingFaceTB/SmolLM2-135M{end}") for end in ("", "-Instruct"))
+    tokenizer = load_tokenizer(instruct)
+
+    def example(question, reply):
+        chat = [{"role": "user", "content": question}]
+        prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        answer = tokenizer.encode(reply)
+        return Example(prompt + answer, [IGNORE] * len(prompt) + answer)
+
+    chats = [example("Capital of France?", "Paris.<|im_end|>"), example("I lost my card", "lost_card<|im_end|>")]
+    check_special_tokens(load_model(instruct, "cpu"), tokenizer, chats)
+    model = load_model(base, "cpu")
+    check_special_tokens(model, tokenizer, [example("Capital of France?", "Paris.<|endoftext|>")])
+    with pytest.raises(LoraFfnError, match="im_end"):
+        check_special_tokens(model, tokenizer, chats)
