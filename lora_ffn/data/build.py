@@ -13,7 +13,7 @@ from lora_ffn.data.corpus import CorpusWriter
 from lora_ffn.data.shapes import to_conversation
 from lora_ffn.data.sources import Source
 from lora_ffn.data.tokens import BREAK
-from lora_ffn.data.values import InvalidRow
+from lora_ffn.data.values import InvalidRow, printable
 from lora_ffn.errors import LoraFfnError
 
 BATCH_CHARACTERS = 500_000
@@ -40,7 +40,8 @@ class Tally:
 
     def add(self, what: str, where: str) -> None:
         self.counts[what] += 1
-        self.first.setdefault(what, where)
+        if what not in self.first:
+            self.first[what] = printable(where)
 
     def refuse_invalid(self) -> None:
         if count := self.counts[INVALID]:

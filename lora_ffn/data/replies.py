@@ -4,11 +4,10 @@ import re
 from typing import Any
 
 from lora_ffn.data.conversation import Message, Tools
-from lora_ffn.data.template import Template, mark
+from lora_ffn.data.template import END_THINK, THINK, Template, mark
 from lora_ffn.data.tokens import shared_length
 from lora_ffn.data.values import InvalidRow
 
-THINK, END_THINK = "<think>", "</think>"
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|.", re.DOTALL)  # a tag or a character
 _NO_ROOM = (
     "a reply has reasoning that the chat template would delete. If the model can think, pass --chat-template-kwargs "
@@ -32,7 +31,7 @@ def context_and_reply(template: Template, history: list[Message], message: Messa
         reply, unmatched = whole[len(context) :], ""
     else:
         reply, unmatched = _realign(template, history, message, tools)
-    if context[-20:].rstrip().endswith(THINK):
+    if context[-20:].rstrip().endswith(THINK) and THINK in template.source(tools):
         if END_THINK not in reply:  # the prompt opens the block, and the template deleted the rest of it
             reply = f"{reasoning}\n{END_THINK}\n\n" + reply.lstrip("\n")
     elif reasoning and unmatched.strip():
@@ -79,7 +78,7 @@ def check_nothing_dropped(template: Template, messages: list[Message], tools: To
         message = dict(original)
         if message["content"]:
             message["content"] = mark(i)
-            expected[mark(i)] = i, f"the text of a {message['role']} message".replace("a assistant", "an assistant")
+            expected[mark(i)] = i, f"the {message['role']} text"
         if "tool_calls" in message:
             message["tool_calls"] = [_renamed(call, mark(f"{i}c{j}")) for j, call in enumerate(message["tool_calls"])]
             expected |= {call["function"]["name"]: (i, "a tool call") for call in message["tool_calls"]}

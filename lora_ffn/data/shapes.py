@@ -139,6 +139,8 @@ def _chat(row: _Row, options: FormatOptions, need_replies: bool) -> Conversation
         )
     if not named and (media := row.filled(MEDIA)):
         raise InvalidRow(f'"{media[0]}" holds images, audio or video. Only text can be trained on: remove the column.')
+    if row.fields.get("chat_template_kwargs"):
+        raise InvalidRow('"chat_template_kwargs" cannot be set by row. Remove it, and pass --chat-template-kwargs.')
     if not named and (chats := row.filled(CHATS)):
         field = chats[0] if len(chats) == 1 else row.only(CHATS, "chat")
         messages = read_messages(row.fields[field], field)

@@ -13,6 +13,7 @@ from lora_ffn.data.tokens import Encoder, shared_length
 from lora_ffn.data.values import InvalidRow
 from lora_ffn.errors import LoraFfnError
 
+THINK, END_THINK = "<think>", "</think>"
 RESERVED = ("messages", "tools", "add_generation_prompt")
 
 
@@ -82,9 +83,20 @@ class Template:
 
     def adapt(self, message: Message) -> Message:
         """A message in the form that this template reads."""
+        if message["role"] == "assistant" and END_THINK in message["content"] and self._reads_reasoning:
+            before, _, answer = message["content"].partition(END_THINK)
+            if before.lstrip().startswith(THINK) and "reasoning_content" not in message:
+                reasoning = before.lstrip().removeprefix(THINK).strip("\n")
+                message = message | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
         if "reasoning_content" in message:
             message = message | {"thinking": message["reasoning_content"]}
         return _in_dialect(message, *self._dialect) if "tool_calls" in message else message
+
+    @cached_property
+    def _reads_reasoning(self) -> bool:
+        """Such a template writes its own think block, and may put it in front of one that is in the text."""
+        reply = _ANSWER | dict.fromkeys(("reasoning_content", "thinking"), mark("reasoning"))
+        return mark("reasoning") in self._probe([_QUESTION, reply])
 
     @cached_property
     def _dialect(self) -> tuple[bool, bool]:
@@ -110,6 +122,9 @@ class Template:
             raise LoraFfnError(f"Even for one question and its answer, {error}") from None
         if not found:
             raise LoraFfnError("The chat template does not print text replies. Pass another with --chat-template.")
+        opening = self._probe([_QUESTION]).rpartition(mark("question"))[2]
+        if last == opening and (first := self._encoder.added.search(last)):  # any next header is not the reply's
+            return Ending(first[0], last[first.end() :])
         following = self._probe([_QUESTION, _ANSWER, {"role": "user", "content": mark("next")}])
         return self._ending(last, following.partition(mark("answer"))[2].partition(mark("next"))[0])
 

@@ -1,0 +1,208 @@
+import csv
+import datetime
+import gzip
+import json
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lora_ffn.data import files
+from lora_ffn.errors import LoraFfnError
+from tests.data.rows import assistant, conversations, learned, prepared, texts, user, write_jsonl
+
+CELLS = ["NA", "None", "null", "NaN", "007", "1.50", "TRUE", "2024-01-02", " padded ", "=1+1", "问题"]
+PAIRS = [["Où, alors?", 'Say "hi"; go'], ["two\nlines", "a\u2028b"]]
+
+
+def write_table(path, rows, encoding="utf-8", **dialect):
+    with path.open("w", newline="", encoding=encoding) as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def write_workbook(path, rows, formats=None):
+    workbook = openpyxl.Workbook()
+    for row in rows:
+        workbook.active.append(row)
+    for cell, style in (formats or {}).items():
+        workbook.active[cell].number_format = style
+    workbook.save(path)
+    return path
+
+
+def test_cells_are_trained_character_for_character(tmp_path):
+    table = write_table(tmp_path / "a.csv", [["prompt", "completion"], *(["q", cell] for cell in CELLS)])
+    lines = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "q", "completion": cell} for cell in CELLS])
+    for path in (table, lines):
+        data = prepared(path)
+        assert [learned(data, i) for i in range(len(CELLS))] == [[cell + "<|im_end|>"] for cell in CELLS]
+
+
+cell = st.text(st.characters(codec="utf-8", exclude_characters="\0"), min_size=1).filter(str.strip)
+
+
+@given(st.lists(st.lists(cell, min_size=2, max_size=2), min_size=1, max_size=4), st.sampled_from(",;\t"))
+def test_any_table_is_read_back_exactly(tmp_path_factory, rows, delimiter):
+    path = write_table(tmp_path_factory.mktemp("t") / "a.csv", [["question", "answer"], *rows], delimiter=delimiter)
+    assert texts(path) == rows
+
+
+@pytest.mark.parametrize(
+    "answer", ["42", "1.50", "1e3", "true", "false", "0", '["é", 1]', '{"城市": null, "from": "a"}']
+)
+def test_a_json_answer_is_its_json_text(tmp_path, answer):
+    (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "q", "completion": {answer}}}', encoding="utf-8")
+    assert texts(path) == [["q", answer]]
+
+
+@pytest.mark.parametrize(
+    ("name", "header", "options"),
+    [
+        ("a.csv", ["question", "answer"], {"encoding": "utf-8-sig", "quoting": csv.QUOTE_ALL}),
+        ("a.csv", ["question", "answer"], {"lineterminator": "\n"}),
+        ("a.csv", ["question", "answer"], {"delimiter": ";"}),
+        ("a.CSV", [" Question", "ANSWER "], {"delimiter": "\t"}),
+        ("a.tsv", ["question", "answer"], {"delimiter": "\t"}),
+    ],
+)
+def test_tables_saved_in_other_ways_give_the_same_rows(tmp_path, name, header, options):
+    assert texts(write_table(tmp_path / name, [[], header, PAIRS[0], [], ["", ""], PAIRS[1]], **options)) == PAIRS
+
+
+def test_every_kind_of_file_gives_the_same_rows(tmp_path):
+    import pyarrow
+    import pyarrow.parquet
+
+    rows = [{"question": question, "answer": answer} for question, answer in PAIRS]
+    lines = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows).encode("utf-8-sig")
+    contents = {
+        "a.jsonl": lines,
+        "a.jsonl.gz": gzip.compress(lines),
+        "lines.json": lines,
+        "array.json": json.dumps(rows, indent=2).encode(),
+        "wrapped.json": json.dumps({"version": 1, "data": rows}).encode(),
+    }
+    for name, content in contents.items():
+        (tmp_path / name).write_bytes(content)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    write_workbook(tmp_path / "a.xlsx", [["question", "answer"], *PAIRS])
+    for path in tmp_path.iterdir():
+        assert texts(path) == PAIRS, path.name
+    assert texts([tmp_path / "a.xlsx", tmp_path / "a.parquet"]) == texts(tmp_path / "a*.json") * 2
+
+
+def test_a_cell_over_128_kb_is_intact(tmp_path):
+    rows = [["q", "word, " * 40_000]]
+    assert texts(write_table(tmp_path / "a.csv", [["prompt", "completion"], *rows])) == rows
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "My data\nquestion,answer\nq,a\n", "row 1 is a title"),
+        ("a.csv", "My data,\nquestion,answer\nq,a\n", "row 1 is a title"),
+        ("a.csv", "question,answer\nq,a\nwell, then,a\n", "a.csv, row 3: it has 3 cells"),
+        ("a.csv", "question,answer,note\nwell, then,a,\n", "row 2: it has 4 cells"),
+        ("a.csv", 'question,answer\nq,"open\nq,a\n', "row 2: a quote is unbalanced"),
+        ("a.csv", "question,answer\nq,a\nq, \n", 'a.csv, row 3: "answer" is empty'),
+        ("a.csv", "question,answer,answer\nq,a,b\n", 'two columns are named "answer"'),
+        ("a.csv", "question,answer\nq,a\nquestion,answer\n", "row 3: it repeats the header"),
+        ("a.csv", "question,answer\n", "no usable row"),
+        ("a.jsonl", '{"prompt": "q", "completion": "a"}\n\n{"prompt": \n', "a.jsonl, row 3: it is not valid JSON"),
+        ("a.jsonl", '{"prompt": "q", "completion": "a", "prompt": "r"}', 'the key "prompt" occurs twice'),
+        ("a.jsonl", '{"prompt": "q", "completion": "cut \\ud83d"}', "row 1: it holds half of a character"),
+        ("a.jsonl", '{"prompt": "q", "completion": ' + "[" * 65 + "1" + "]" * 65 + "}", "more than 64 levels"),
+        ("a.jsonl", "[" * 200_000, "more than 64 levels"),
+        ("a.json", "[" * 200_000, "more than 64 levels"),
+        ("a.jsonl", '{"text": "' + "x" * 8_000_000 + '"}', "row 1: it has more than 8,000,000 characters"),
+        ("a.csv", "text\n" + "x" * 8_000_001, "row 2: .* too large"),
+        ("a.jsonl.gz", "not gzip", "Cannot read"),
+        ("a.xlsx", "not a workbook", "as a workbook"),
+        ("a.parquet", "not Parquet", "as Parquet"),
+        ("a.pdf", "", "no known kind"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_broken_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    with pytest.raises(LoraFfnError, match=message):
+        prepared(tmp_path / name)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
+def test_an_encoding_is_never_guessed(tmp_path, encoding):
+    path = write_table(tmp_path / "a.csv", [["question", "answer"], PAIRS[0]], encoding=encoding)
+    with pytest.raises(LoraFfnError, match="--encoding"):
+        texts(path)
+    assert texts(path, encoding=encoding) == PAIRS[:1]
+
+
+def test_workbook_cells_are_read_as_shown_or_refused(tmp_path):
+    values = [7, 1.5, True, datetime.date(2024, 1, 2), 0.1 + 0.2]
+    rows = [["question", "answer", "unused"], *(["q", value, 0.25] for value in values)]
+    path = write_workbook(tmp_path / "a.xlsx", rows, {"B2": "000", "B3": "0.00", "C2": "0%"})
+    assert [answer for _, answer in texts(path)] == ["007", "1.50", "TRUE", "2024-01-02", "0.3"]
+    with pytest.raises(LoraFfnError, match=r'row 2: "unused" is stored as 0\.25 in the format "0%"'):
+        texts(path, completion_column="unused")
+
+
+def test_a_workbook_with_several_sheets_needs_a_choice(tmp_path):
+    workbook = openpyxl.Workbook()
+    for name in ("train", "test"):
+        sheet = workbook.create_sheet(name)
+        sheet.append(["question", "answer"])
+        sheet.append([name, name])
+    workbook.save(path := tmp_path / "a.xlsx")
+    with pytest.raises(LoraFfnError, match=r'"train", "test".*--split'):
+        texts(path)
+    data = prepared(path, split="train", eval_split="test")
+    assert (learned(data), data.held_out.conversation(0).messages[0]) == (["train<|im_end|>"], user("test"))
+
+
+def test_a_folder_never_trains_on_its_test_file_or_its_readme(tmp_path):
+    for name in ("train-0", "train-1", "test"):
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": name, "completion": name}])
+    (tmp_path / "README.md").write_text("About")
+    data = prepared(tmp_path)
+    assert [learned(data, i) for i in range(len(data.train))] == [["train-0<|im_end|>"], ["train-1<|im_end|>"]]
+    assert "README.md, test.jsonl" in data.notices[0]
+    assert prepared(tmp_path, eval_split="test").held_out.conversation(0).messages[0] == user("test")
+
+
+def test_a_missing_file_names_the_nearest(tmp_path):
+    (tmp_path / "train.csv").touch()
+    with pytest.raises(LoraFfnError, match=r'Did you mean "train\.csv"'):
+        texts(tmp_path / "trian.csv")
+
+
+def test_a_document_too_large_for_a_row_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "SECTION_CHARACTERS", 50)
+    text = "".join(f"line {i}\n" for i in range(40))
+    (path := tmp_path / "a.txt").write_bytes(text.replace("\n", "\r\n").encode())
+    sections = [row.text for row in conversations(path)]
+    assert len(sections) > 1 and "".join(sections) == text
+
+
+def test_datasets_give_the_rows_that_they_were_made_from(tmp_path, monkeypatch):
+    import datasets
+
+    from lora_ffn.config.data import DataOptions
+    from lora_ffn.data.prepare import read_conversations
+
+    calls = [[{"name": "f", "arguments": arguments}] for arguments in ({"a": 1}, {"b": "x"})]
+    rows = [{"messages": [user("q"), assistant("", tool_calls=call)]} for call in calls]
+    table, expected = datasets.Dataset.from_list(rows), conversations(rows)
+    assert list(read_conversations(DataOptions(), table)) == expected
+    splits = datasets.DatasetDict(train=table, test=table.select([1]))
+    splits.save_to_disk(tmp_path)
+    assert conversations(tmp_path) == expected
+
+    def load_dataset(name, config, split):
+        assert (name, config) == ("org/name", "main")
+        return splits[split] if split else splits
+
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    assert conversations("org/name", data_config="main") == expected
+    assert conversations("org/name", data_config="main", split="test") == expected[1:]
