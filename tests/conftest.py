@@ -2,9 +2,12 @@ import os
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import Phase, settings
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+# No shrinking: with a model in the loop it takes minutes.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, phases=[Phase.explicit, Phase.generate]
+)
 settings.load_profile("seeded")
 
 torch.set_num_threads(1)  # the models are tiny, and pytest-xdist uses the other cores

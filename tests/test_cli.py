@@ -39,7 +39,7 @@ def test_a_flag_overrides_the_file_even_with_the_default_value(tmp_path):
     ("text", "message"),
     [
         ("stratgy: full", 'Did you mean "strategy"'),
-        ("rank: 0", "--rank cannot be 0"),
+        ("rank: 0", '--rank cannot be "0"'),
         ("lr: .nan", "--lr cannot be"),
         ("- rank", "option: value"),
         ("rank: [", "Cannot read"),

@@ -65,7 +65,7 @@ class Options(BaseModel):
             elif not name:  # a rule over several options
                 message = problem["msg"].removeprefix("Value error, ")
             else:
-                message = f"{flag(name)} cannot be {problem['input']!r}. {problem['msg']}."
+                message = f'{flag(name)} cannot be "{problem["input"]}". {problem["msg"]}.'
             raise LoraFfnError(message) from None
 
     def replace(self, **changes: Any) -> Self:

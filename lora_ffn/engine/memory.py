@@ -39,6 +39,8 @@ def _activations(
 ) -> int:
     """What the layers keep for the backward pass, plus the larger of one layer's and the head's working space."""
     config, size = layout.config, dtype.itemsize
+    if getattr(config, "is_heterogeneous", False):  # the layers differ; the first stands for all
+        config = config.per_layer_config[0]
     d_model, heads = config.hidden_size, config.num_attention_heads
     width = getattr(config, "head_dim", None) or d_model // heads
     d_ff = max(ffn.d_ff * (getattr(config, "num_experts_per_tok", 1) if ffn.experts > 1 else 1) for ffn in layout.ffns)
@@ -70,7 +72,9 @@ def estimate_memory(
     layout = find_layout(model)
     in_layers = sum(p.numel() for layer in layout.layers for p in layer.parameters())
     outside = sum(p.numel() for p in model.parameters()) - in_layers
-    layer_bytes = in_layers * (NF4_BYTES if quantized else dtype.itemsize)
+    # bitsandbytes packs matrices only, so stacked experts stay as they are.
+    packed = sum(p.numel() for layer in layout.layers for p in layer.parameters() if quantized and p.ndim == 2)
+    layer_bytes = packed * NF4_BYTES + (in_layers - packed) * dtype.itemsize
     # A sharded layer is gathered while it runs and the next is prefetched; a 4-bit matrix is unpacked for each product.
     whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)

@@ -48,7 +48,7 @@ def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     expected = torch.func.functional_call(module, {"weight": weight}, x)
     for offset in (0, 1):
         if torch.allclose(_rms_norm(x, weight, offset, eps), expected, atol=1e-5):
-            return lambda x: _rms_norm(x, module.weight, offset, eps)  # noqa: B023 (the loop ends here)
+            return lambda x: _rms_norm(x, module.weight, offset, eps)
     return None
 
 

@@ -26,7 +26,7 @@ def prefers_onednn() -> bool:
 
 
 def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
-    """`onto + left @ right`, rounded once. It may overwrite `onto`, and records no gradient. [m, k], [k, n] -> [m, n]"""
+    """`onto + left @ right`, rounded once. It may overwrite `onto`, and records no gradient."""
     wide = compute_dtype(left.dtype, left.device)
     if wide != left.dtype:
         return product(left.to(wide), right.to(wide), None if onto is None else onto.to(wide)).to(left.dtype)
