@@ -17,7 +17,7 @@ class ParamsConfig(ModelOptions):
     """Find each strategy's largest rank within this many parameters. By default, within what gate_up trains."""
     attention: bool = False
     """Add the attention projections to every strategy."""
-    layers: str | int | None = None
+    layers: str | None = Field(default=None, coerce_numbers_to_str=True)
     """Count only these layers, from 0, both ends included: 20-29."""
     dora: bool = False
     """Count DoRA's magnitudes too."""

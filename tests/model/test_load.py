@@ -7,7 +7,10 @@ import torch
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
+from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import ModelOptions
+from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model import hardware, load
 from lora_ffn.model.adapters import add_adapters
@@ -139,6 +142,9 @@ def test_nf4_trains_after_an_evaluation(saved_quantized, tmp_path, monkeypatch):
     if saved_quantized:
         base.save_pretrained(tmp_path / "nf4")
         base = loaded(tmp_path / "nf4")
+        empty = load.empty_model(ModelOptions(model=tmp_path / "nf4"))
+        assert load.is_quantized(ModelOptions(), empty.config)
+        assert count_parameters(empty) == original.num_parameters()
     layers = load.quantized_layers(base)
     assert [layer.weight.quant_state.quant_type for layer in layers] == ["nf4"] * 14
     assert count_parameters(base) == original.num_parameters()
@@ -149,6 +155,9 @@ def test_nf4_trains_after_an_evaluation(saved_quantized, tmp_path, monkeypatch):
         before = model(IDS, labels=IDS).loss.item()
         assert before == pytest.approx(original(IDS, labels=IDS).loss.item(), rel=0.05)
     model.generate(IDS, max_new_tokens=2)
+    engine = open_engine(model, EngineOptions(engine="fast"), longest=IDS.shape[1])
+    example = Example(IDS[0].tolist(), [IGNORE, *IDS[0, 1:].tolist()])
+    assert engine.losses([example]).item() / example.label_count == pytest.approx(before, rel=1e-4)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
     for _ in range(5):
         loss = model.train()(IDS, labels=IDS).loss
