@@ -131,7 +131,7 @@ def formula(matrices: Sequence[Matrix], rank: int | None = None, *, dora: bool =
         d_in, rows = show(m.d_in.symbol, m.d_in.value), times(len(m.roles), show(m.d_out.symbol, m.d_out.value))
         sides = f"{rows} + {d_in}" if m.d_out.symbol == "d_model" else f"{d_in} + {rows}"
         each = f"{show('E', m.experts)} · " if m.experts else ""
-        sizes = tuple(sorted((m.d_in, m.d_out), key=lambda size: size.value))
+        sizes = tuple(sorted((m.d_in, m.d_out), key=lambda size: size.symbol))
         layers_of[sizes, f"{each}{show('r', rank)} · ({sides})"][m.layer] += 1
         if dora:
             layers_of[(m.d_out,), each + rows][m.layer] += 1
