@@ -13,15 +13,15 @@ class Command(EvalConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.inference.evaluate import evaluate
-
-    result = evaluate(command)
-    if command.as_json:
-        print(json.dumps(result.summary()))
-        return
     from rich.console import Console
 
-    from lora_ffn.reports.scores import scores_notes, scores_table
+    from lora_ffn.inference.evaluate import evaluate
+    from lora_ffn.reports.scores import scores_notes, scores_table, status_line
 
-    Console().print(scores_table(result))
-    print(*scores_notes(result), sep="\n")
+    with status_line() as progress:
+        result = evaluate(command, progress=progress)
+    if command.as_json:
+        print(json.dumps(result.summary()))
+    else:
+        Console().print(scores_table(result))
+        print(*scores_notes(result), sep="\n")

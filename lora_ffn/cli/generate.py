@@ -14,8 +14,10 @@ class Command(GenerateConfig):
 
 def run(command: Command) -> None:
     from lora_ffn.inference.generate import generate
+    from lora_ffn.reports.scores import status_line
 
-    replies = generate(command)
+    with status_line() as progress:
+        replies = generate(command, progress=progress)
     if command.as_json:
         for reply in replies:
             print(json.dumps(vars(reply)))

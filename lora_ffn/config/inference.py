@@ -49,7 +49,7 @@ class ChatConfig(SamplingOptions, TargetOptions):
 
 
 class GenerateConfig(ChatConfig, SourceOptions):
-    prompt: list[str] = []
+    prompt: list[str] = Field(default=[])
     """One or more prompts to answer, in place of --data."""
     raw: bool = False
     """Continue the prompt as plain text, with no chat template. For runs trained on plain text."""
@@ -75,7 +75,7 @@ class ScoreOptions(Options):
 
 
 class EvalConfig(EngineOptions, ScoreOptions, SourceOptions, TargetOptions):
-    metrics: list[MetricName] = ["loss"]
+    metrics: list[MetricName] = Field(default=["loss"])
     """What to measure. loss includes perplexity; the others generate a reply to every prompt."""
     base: bool = True
     """Score the base model too, beside a run."""

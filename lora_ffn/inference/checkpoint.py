@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
@@ -15,6 +16,7 @@ from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.load import empty_model
 from lora_ffn.model.plan import plan_adapters
+from lora_ffn.model.saved import WEIGHTS
 
 
 def base_file(base: ModelOptions, name: str) -> Path | None:
@@ -59,7 +61,14 @@ def adapter_layers(folder: str, base: ModelOptions) -> tuple[PreTrainedModel, di
     """The bare base on the meta device, and PEFT's layer, with the adapter's weights, for each adapted parameter."""
     bare = empty_model(base)
     plan_adapters(bare, AdapterOptions(init_adapter=folder))  # refuses an adapter that does not fit
-    model = PeftModel.from_pretrained(empty_model(base), folder, low_cpu_mem_usage=True, torch_device="cpu")
+    config = LoraConfig.from_pretrained(folder)
+    config.base_model_name_or_path, config.init_lora_weights = None, True
+    model = get_peft_model(empty_model(base), config, low_cpu_mem_usage=True)
+    # PEFT's own loader would move the adapter to the base's device, where it would have no values.
+    saved = {f"{key.removesuffix('.weight')}.default.weight": v for key, v in load_file(Path(folder, WEIGHTS)).items()}
+    model.load_state_dict({key: value.float() for key, value in saved.items()}, strict=False, assign=True)
+    if any(parameter.is_meta for name, parameter in model.named_parameters() if "lora_" in name):
+        raise LoraFfnError(f"{Path(folder, WEIGHTS)} lacks matrices that adapter_config.json names.")
     layers = {
         f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}": layer
         for path, layer in model.get_base_model().named_modules()

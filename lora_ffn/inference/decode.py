@@ -1,6 +1,6 @@
 """Token ids in, token ids out: batched generation."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import groupby, takewhile
@@ -19,9 +19,14 @@ from lora_ffn.model.hardware import free_memory
 from lora_ffn.model.load import context_length
 
 Prompt = tuple[int, ...]
+Progress = Callable[[str], Any]  # receives a line that says how far the work is
 GREEDY = SamplingOptions()
 _MAX_ROWS = 256
 _SPLIT_TOKENS = 1024  # a further batch costs about as much as computing this many tokens
+
+
+def unreported(line: str) -> None:
+    pass
 
 
 @dataclass(frozen=True)
@@ -30,6 +35,7 @@ class _Rules:
     max_new_tokens: int
     context: int | None
     sampling: SamplingOptions
+    report: Callable[[int], Any]  # receives the number of replies just finished
 
     def limit(self, prompt: Prompt) -> int:
         return min(self.max_new_tokens, self.context - len(prompt)) if self.context else self.max_new_tokens
@@ -59,13 +65,21 @@ def complete(
     sampling: SamplingOptions = GREEDY,
     batch_size: int | None = None,
     streamer: Any = None,
+    progress: Progress = unreported,
 ) -> list[list[int]]:
     """The continuation of each prompt, without its stop token. It also ends where the model's context does.
 
     Under greedy decoding equal prompts are generated once. `streamer` is a transformers streamer, for one prompt.
     """
     bare = model.get_base_model() if isinstance(model, PeftModel) else model
-    rules = _Rules(list(stop_ids), max_new_tokens, context_length(bare.config), sampling)
+    done = 0
+
+    def report(finished: int) -> None:
+        nonlocal done
+        done += finished
+        progress(f"generated {done:,} of {len(distinct):,} replies")
+
+    rules = _Rules(list(stop_ids), max_new_tokens, context_length(bare.config), sampling, report)
     rows = [tuple(prompt) for prompt in prompts]
     for number, row in enumerate(rows, 1):
         if not row:
@@ -84,6 +98,7 @@ def complete(
     longest = max(len(row) + rules.limit(row) for row in ordered)
     fixed_rope = longest <= _rope_changes_after(bare)
 
+    report(0)
     replies = None
     with _decoding(bare, sampling.seed):
         if len(ordered) > 1 and fixed_rope:
@@ -200,6 +215,7 @@ def _decode(cache: SharedCache, prompts: list[Prompt], shared: int, rules: _Rule
                 replies[row].append(token)
             finished.append(token in rules.stop_ids or len(replies[row]) == rules.limit(prompts[row]))
         if any(finished):
+            rules.report(sum(finished))
             order = cache.drop(torch.tensor(finished, device=ids.device))
             ids, positions, rows = ids[order], positions[order], [rows[i] for i in order.tolist()]
     return replies
@@ -229,4 +245,5 @@ def _complete_stock(
             )
             for i, tokens in zip(batch, output[:, ids.shape[1] :].tolist(), strict=True):
                 replies[i] = list(takewhile(lambda token: token not in rules.stop_ids, tokens))
+            rules.report(len(batch))
     return [replies[i] for i in range(len(prompts))]

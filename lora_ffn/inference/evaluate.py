@@ -3,20 +3,23 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
 
-from lora_ffn.config.data import DataOptions, SourceOptions
+from lora_ffn.config.data import DataOptions
 from lora_ffn.config.inference import EvalConfig
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import prepare
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.answers import answer_pattern
-from lora_ffn.inference.load import Loaded, Target, find_target, opened, part, settled
+from lora_ffn.inference.decode import Progress, unreported
+from lora_ffn.inference.load import Loaded, Target, find_target, opened, settled
 from lora_ffn.inference.outputs import check_table, write_table
-from lora_ffn.inference.score import Metric, Scores, metric_names, score
+from lora_ffn.inference.rows import data_options, rows_or_paths
+from lora_ffn.inference.score import Metric, Scores, check_replies, metric_names, score
 from lora_ffn.model.load import context_length, load_config
 
 log = logging.getLogger(__name__)
@@ -69,6 +72,7 @@ def evaluate(
     tokenizer: Any = None,
     data: Any = None,
     metrics: Metric | Sequence[Metric] | None = None,
+    progress: Progress = unreported,
     **options: Any,
 ) -> Evaluation:
     """Score a run folder, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
@@ -91,37 +95,33 @@ def evaluate(
     found = find_target(config, model, tokenizer)
     given = model.model if isinstance(model, Loaded) else model
     corpus, left_out = _corpus(found, config, rows, context_length(given.config if given else load_config(found.base)))
+    if generates:
+        check_replies([corpus.conversation(0)])
     with opened(found, model) as loaded:
-        scores = score(loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+        measure = partial(score, loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+        scores = measure(progress=progress)
         base = None
         if config.base and isinstance(loaded.model, PeftModel):
             with loaded.base():
-                base = score(loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+                base = measure(progress=lambda line: progress(f"base: {line}"))
     result = Evaluation(scores, base, left_out)
     if config.predictions:
         write_table(config.predictions, result.table())
     return result
 
 
-def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Rows in memory stay apart; names of files join the options."""
-    names = data if isinstance(data, list | tuple) and data else [data]
-    return (None, options | {"data": data}) if isinstance(names[0], str | Path) else (data, options)
-
-
 def _corpus(target: Target, config: EvalConfig, rows: Any, context: int | None) -> tuple[Corpus, dict[str, int]]:
-    settings = target.format.model_dump()
     if config.data or rows is not None:
-        options = DataOptions(**settings, **part(SourceOptions, config).model_dump(), eval_fraction=0)
-        prepared = prepare(options, target.tokenizer, context_length=context, rows=rows)
+        prepared = prepare(data_options(target, config, rows), target.tokenizer, context_length=context, rows=rows)
         for notice in prepared.notices:
             log.warning("%s", notice)
         return prepared.train, prepared.left_out
     if target.record is None:
         raise LoraFfnError("There are no rows to score. Pass --data.")
     trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
+    trained |= target.format.model_dump()
     try:
-        prepared = prepare(DataOptions(**trained | settings), target.tokenizer, context_length=context)
+        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=context)
     except LoraFfnError as error:
         raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
     if prepared.fingerprint != target.record.data_fingerprint:

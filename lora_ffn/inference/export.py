@@ -4,7 +4,7 @@ import json
 import logging
 import shutil
 from dataclasses import dataclass, replace
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub.utils import HFValidationError, validate_repo_id
@@ -19,7 +19,7 @@ from lora_ffn.inference.outputs import check_empty, new_folder, write_json
 from lora_ffn.model.saved import WEIGHTS
 from lora_ffn.runs import RECORD, RunRecord
 
-# Settings that can name local files, and results that can quote the data.
+# Settings that can name local files.
 _PRIVATE = {"data", "eval_data", "system_file", "chat_template", "init_adapter", "output"}
 
 log = logging.getLogger(__name__)
@@ -67,12 +67,11 @@ def _check_hub_name(name: str) -> None:
 
 
 def _write_folder(run: str, record: RunRecord, base: ModelOptions, folder: Path) -> None:
-    settings = {name: value for name, value in record.settings.items() if name not in _PRIVATE}
+    settings = record.settings | {name: "(not exported)" for name in _PRIVATE if record.settings.get(name)}
     public = replace(
         record,
         settings=settings | {"model": base.model, "revision": base.revision},
         base=record.base | {"name": base.model, "revision": base.revision},
-        results={name: value for name, value in record.results.items() if isinstance(value, int | float | None)},
     )
     run_tokenizer(run, base).save_pretrained(folder)
     for name in (WEIGHTS, "loss.png"):

@@ -8,16 +8,15 @@ from typing import Any
 
 from transformers import TextStreamer
 
-from lora_ffn.config.data import DataOptions, SourceOptions
 from lora_ffn.config.inference import ChatConfig, GenerateConfig
 from lora_ffn.data.chat import ChatFormat
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.prepare import read_conversations
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inference.decode import complete, reply_text
-from lora_ffn.inference.evaluate import rows_or_paths
-from lora_ffn.inference.load import Loaded, find_target, opened, part, settled
+from lora_ffn.inference.decode import Progress, complete, reply_text, unreported
+from lora_ffn.inference.load import Loaded, find_target, opened, settled
 from lora_ffn.inference.outputs import check_table, write_table
+from lora_ffn.inference.rows import data_options, rows_or_paths
 from lora_ffn.inference.score import last_text
 
 
@@ -37,6 +36,7 @@ def generate(
     model: Any = None,
     tokenizer: Any = None,
     data: Any = None,
+    progress: Progress = unreported,
     **options: Any,
 ) -> list[Reply]:
     """A reply to each prompt, or to each row of `data`, in order. `options` are the fields of `GenerateConfig`.
@@ -53,8 +53,7 @@ def generate(
     if config.prompt:
         conversations = [Conversation(messages=[{"role": "user", "content": text}]) for text in config.prompt]
     else:
-        source = DataOptions(**found.format.model_dump(), **part(SourceOptions, config).model_dump())
-        conversations = list(read_conversations(source, rows, need_replies=False))
+        conversations = list(read_conversations(data_options(found, config, rows), rows, need_replies=False))
     chat = ChatFormat(found.tokenizer, found.format)
     prompts = [_prompt(chat, conversation, config.raw) for conversation in conversations]
 
@@ -66,6 +65,7 @@ def generate(
             max_new_tokens=config.max_new_tokens,
             sampling=config,
             batch_size=config.batch_size,
+            progress=progress,
         )
     replies = [
         Reply(text, reply_text(chat.tokenizer, ids), len(ids) == config.max_new_tokens)
@@ -84,10 +84,8 @@ def _prompt(chat: ChatFormat, conversation: Conversation, raw: bool) -> tuple[st
     messages = list(conversation.messages)
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
-    text = conversation.text or last_text(messages)
-    if raw or conversation.text:
-        return text, chat.tokenizer(text)["input_ids"]
-    return text, chat.prompt_ids(messages, conversation.tools)
+    text = last_text(messages)
+    return text, chat.tokenizer(text)["input_ids"] if raw else chat.prompt_ids(messages, conversation.tools)
 
 
 def stream_reply(loaded: Loaded, messages: list[dict[str, Any]], config: ChatConfig, show: Callable[[str], Any]) -> str:

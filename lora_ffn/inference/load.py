@@ -25,7 +25,14 @@ from lora_ffn.runs import RunRecord, is_run, read_run
 OptionsT = TypeVar("OptionsT", bound=Options)
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
 _PATHS = ("target", "model", "output", "gguf", "predictions")
-_RIVALS = (("system", "system_file"), ("prompt_column", "prompt_template"))
+# Giving an option cancels these others of the run's.
+_RIVALS = {
+    "system_file": ("system",),
+    "prompt_column": ("prompt_template", "text_column"),
+    "prompt_template": ("prompt_column", "text_column"),
+    "completion_column": ("text_column",),
+    "text_column": ("prompt_column", "prompt_template", "completion_column"),
+}
 
 
 @dataclass(frozen=True)
@@ -142,7 +149,7 @@ def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
 
 def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions:
     given = options.model_dump(include=set(FormatOptions.model_fields), exclude_unset=True, exclude_none=True)
-    replaced = {name for rivals in _RIVALS if given.keys() & set(rivals) for name in rivals}
+    replaced = {rival for name in given for rival in _RIVALS.get(name, ())}
     return FormatOptions(**{name: value for name, value in remembered.items() if name not in replaced} | given)
 
 

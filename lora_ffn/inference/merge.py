@@ -32,6 +32,8 @@ _SHARDS = 8
 _SHARD_BYTES = (2**25, 2**31)
 _COPIED = ("LICENSE", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Merged:
@@ -66,8 +68,10 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
             tokenizer.backend_tokenizer.no_padding()
         tokenizer.save_pretrained(folder)
         _write_settings(folder, base, weights.model, record, tokenizer, name)
+    if record.settings.get("quantize"):
+        log.warning("The run was trained on 4-bit weights and merged into the unquantised ones. Score it with eval.")
     if error > MAX_ERROR:
-        logging.getLogger(__name__).warning(
+        log.warning(
             "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error
         )
     return Merged(folder, name, len(weights.adapted), error, size)

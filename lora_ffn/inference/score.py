@@ -21,11 +21,11 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
 from lora_ffn.inference.answers import answer_pattern, extracted, final_text, written_calls
-from lora_ffn.inference.decode import complete, reply_text
+from lora_ffn.inference.decode import Progress, complete, reply_text, unreported
 from lora_ffn.inference.metrics import Tally, overlap, tally
 
 Metric = str | Callable[[str, list[str]], float]
-_LOSS_ROWS = 1024  # held in memory at once
+_LOSS_ROWS = 256  # held in memory at once
 _WORKING_TOKENS = 512  # room for the working in front of a bare answer that --extract finds
 
 
@@ -97,6 +97,7 @@ def score(
     *,
     options: ScoreOptions | None = None,
     engine: Engine | EngineOptions | None = None,
+    progress: Progress = unreported,
 ) -> Scores:
     """Metrics are names, or functions of a prediction and its references. Replies are generated greedily."""
     options = options or ScoreOptions()
@@ -113,18 +114,19 @@ def score(
     predictions: list[Prediction] = []
     if on_replies := {name: metric for name, metric in named.items() if name != "loss"}:
         tasks = _tasks(chat, corpus, conversations, units)
-        tallies, predictions = _score_replies(model, chat, tasks, on_replies, pattern, options)
+        tallies, predictions = _score_replies(model, chat, tasks, on_replies, pattern, options, progress)
     if "loss" in named:
         if not isinstance(engine, Engine):
             longest = corpus.select(rows).longest
             engine = open_engine(model, engine or EngineOptions(), longest=longest, training=False)
-        tallies["loss"] = _loss(engine, corpus, rows, units)
+        tallies["loss"] = _loss(engine, corpus, rows, units, progress)
     return Scores(len(rows), {name: tallies[name] for name in named}, predictions)
 
 
-def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int]) -> Tally:
+def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], progress: Progress) -> Tally:
     counts, owners = [], []
     for start in range(0, len(rows), _LOSS_ROWS):
+        progress(f"loss of {start:,} of {len(rows):,} rows")
         part = [
             (example, units[i]) for i in range(len(rows))[start : start + _LOSS_ROWS] for example in corpus[rows[i]]
         ]
@@ -145,9 +147,13 @@ def _opening(conversation: Conversation) -> str:
     return json.dumps(list(takewhile(lambda message: message["role"] != "assistant", conversation.messages)))
 
 
-def _tasks(chat: ChatFormat, corpus: Corpus, drawn: list[Conversation], units: list[int]) -> list[_Task]:
-    if any(conversation.text is not None for conversation in drawn):
+def check_replies(conversations: list[Conversation]) -> None:
+    if any(conversation.text is not None for conversation in conversations):
         raise LoraFfnError("Plain text has no replies to compare with. Score it with --metrics loss.")
+
+
+def _tasks(chat: ChatFormat, corpus: Corpus, drawn: list[Conversation], units: list[int]) -> list[_Task]:
+    check_replies(drawn)
     asked: dict[tuple[int, ...], tuple[str, int]] = {}
     replies: dict[tuple[int, ...], list[tuple[Question, Conversation]]] = {}
     for conversation, unit in zip(drawn, units, strict=True):
@@ -181,7 +187,7 @@ def last_text(messages: Sequence[dict[str, Any]]) -> str:
 def _reference(chat: ChatFormat, question: Question, conversation: Conversation) -> str:
     """The reply as the model should write it. Only the template knows how calls and reasoning are spelt."""
     reply = question.reply
-    if not any(reply.get(part) for part in ("tool_calls", "reasoning_content", "thinking")):
+    if not any(reply.get(part) for part in ("tool_calls", "reasoning_content")):
         return reply["content"]
     example = chat.encode(Conversation(messages=[*question.history, reply], tools=conversation.tools))[-1]
     ids = [token for token in example.labels[len(question.prompt_ids) :] if token != IGNORE]
@@ -195,11 +201,14 @@ def _score_replies(
     metrics: dict[str, Metric],
     pattern: re.Pattern[str] | None,
     options: ScoreOptions,
+    progress: Progress,
 ) -> tuple[dict[str, Tally], list[Prediction]]:
     references = [[final_text(reference) for reference in task.references] for task in tasks]
     limit = options.max_new_tokens or _room(chat, tasks, references, pattern)
     prompts = [task.prompt_ids for task in tasks]
-    replies = complete(model, prompts, chat.stop_ids, max_new_tokens=limit, batch_size=options.batch_size)
+    replies = complete(
+        model, prompts, chat.stop_ids, max_new_tokens=limit, batch_size=options.batch_size, progress=progress
+    )
     written = [reply_text(chat.tokenizer, reply) for reply in replies]
     texts = [final_text(text) for text in written]
 

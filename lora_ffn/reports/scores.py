@@ -1,14 +1,34 @@
-"""An evaluation as a table."""
+"""An evaluation as a table, and a status line while it runs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from rich import box
+from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from lora_ffn.inference.decode import Progress
 from lora_ffn.inference.evaluate import Evaluation
 from lora_ffn.inference.metrics import Interval
 from lora_ffn.inference.score import Scores, perplexity
 
 _FORMATS = {"exact_match": ".1%", "bleu": ".1f", "chrf": ".1f", "perplexity": ".2f"}
+
+
+@contextmanager
+def status_line() -> Iterator[Progress]:
+    """A spinner on a terminal's standard error. It starts at the first report, once loading has had its say."""
+    status = Console(stderr=True).status("")
+
+    def report(line: str) -> None:
+        status.update(line)
+        status.start()
+
+    try:
+        yield report
+    finally:
+        status.stop()
 
 
 def _cell(name: str, value: float, interval: Interval | None, sign: str = "") -> Text:
