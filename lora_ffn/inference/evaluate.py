@@ -1,6 +1,5 @@
 """Score a run beside its base, or a model alone."""
 
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,20 +8,15 @@ from typing import Any
 
 from peft import PeftModel
 
-from lora_ffn.config.data import DataOptions
 from lora_ffn.config.inference import EvalConfig
-from lora_ffn.data.corpus import Corpus
-from lora_ffn.data.prepare import prepare
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.answers import answer_pattern
 from lora_ffn.inference.decode import Progress, unreported
-from lora_ffn.inference.load import Loaded, Target, find_target, opened, settled
+from lora_ffn.inference.load import Loaded, find_target, opened, settled
 from lora_ffn.inference.outputs import check_table, write_table
-from lora_ffn.inference.rows import data_options, rows_or_paths
+from lora_ffn.inference.rows import read_rows, rows_or_paths
 from lora_ffn.inference.score import Metric, Scores, check_replies, metric_names, score
 from lora_ffn.model.load import context_length, load_config
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -94,7 +88,9 @@ def evaluate(
 
     found = find_target(config, model, tokenizer)
     given = model.model if isinstance(model, Loaded) else model
-    corpus, left_out = _corpus(found, config, rows, context_length(given.config if given else load_config(found.base)))
+    corpus, left_out = read_rows(
+        found, config, rows, context_length(given.config if given else load_config(found.base))
+    )
     if generates:
         check_replies([corpus.conversation(0)])
     with opened(found, model) as loaded:
@@ -108,27 +104,3 @@ def evaluate(
     if config.predictions:
         write_table(config.predictions, result.table())
     return result
-
-
-def _corpus(target: Target, config: EvalConfig, rows: Any, context: int | None) -> tuple[Corpus, dict[str, int]]:
-    if config.data or rows is not None:
-        prepared = prepare(data_options(target, config, rows), target.tokenizer, context_length=context, rows=rows)
-        for notice in prepared.notices:
-            log.warning("%s", notice)
-        return prepared.train, prepared.left_out
-    if target.record is None:
-        raise LoraFfnError("There are no rows to score. Pass --data.")
-    trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
-    trained |= target.format.model_dump()
-    try:
-        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=context)
-    except LoraFfnError as error:
-        raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
-    if prepared.fingerprint != target.record.data_fingerprint:
-        raise LoraFfnError(
-            "Cannot rebuild the run's held-out rows: its data has changed or came from Python, or the format options "
-            "differ from the run's. Pass --data."
-        )
-    if prepared.held_out is None:
-        raise LoraFfnError("This run held out no rows. Pass --data.")
-    return prepared.held_out, {}

@@ -104,7 +104,8 @@ class _Weights:
 
     def changed(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each adapted key, with W and W + ΔW in float32."""
-        for (name, in_pieces), keys in groupby(sorted(self.adapted, key=self.adapted.__getitem__), self.adapted.get):
+        parameter = self.adapted.__getitem__
+        for (name, in_pieces), keys in groupby(sorted(self.adapted, key=parameter), parameter):
             layer, pieces = self.layers[name], {}
             if in_pieces:  # such as experts, which the model stacks and the checkpoint holds one by one
                 if any(layer.use_dora.values()):
@@ -182,7 +183,7 @@ def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
         total, held = total + tensor.nbytes, held + tensor.nbytes
     flush()
 
-    files = {}
+    files: dict[str, str] = {}
     for number, keys in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
         (folder / f"{number}.part").rename(folder / name)

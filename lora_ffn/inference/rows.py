@@ -5,16 +5,46 @@ from pathlib import Path
 from typing import Any
 
 from lora_ffn.config.data import DataOptions, SourceOptions
+from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.prepare import prepare
 from lora_ffn.data.sources import find_sources
+from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.load import Target, part
 
 _COLUMNS = ("prompt_column", "prompt_template", "completion_column", "text_column")
+
+log = logging.getLogger(__name__)
 
 
 def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Rows in memory stay apart; names of files join the options."""
     names = data if isinstance(data, list | tuple) and data else [data]
     return (None, options | {"data": data}) if isinstance(names[0], str | Path) else (data, options)
+
+
+def read_rows(target: Target, config: SourceOptions, rows: Any, context: int | None) -> tuple[Corpus, dict[str, int]]:
+    """The rows that were given, or else the run's held-out rows, and the count of those left out by reason."""
+    if config.data or rows is not None:
+        prepared = prepare(data_options(target, config, rows), target.tokenizer, context_length=context, rows=rows)
+        for notice in prepared.notices:
+            log.warning("%s", notice)
+        return prepared.train, prepared.left_out
+    if target.record is None:
+        raise LoraFfnError("There are no rows. Pass --data.")
+    trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
+    trained |= target.format.model_dump()
+    try:
+        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=context)
+    except LoraFfnError as error:
+        raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
+    if prepared.fingerprint != target.record.data_fingerprint:
+        raise LoraFfnError(
+            "Cannot rebuild the run's held-out rows: its data has changed or came from Python, or the format options "
+            "differ from the run's. Pass --data."
+        )
+    if prepared.held_out is None:
+        raise LoraFfnError("This run held out no rows. Pass --data.")
+    return prepared.held_out, {}
 
 
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:
@@ -28,7 +58,7 @@ def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOption
     if not isinstance(first, dict | list) or any(f"{{{_squeezed(name)}}}" in remembered for name in first):
         return options
     if options.prompt_template:
-        logging.getLogger(__name__).warning("The data has none of the run's columns, so its prompt template is unused.")
+        log.warning("The data has none of the run's columns, so its prompt template is unused.")
     return options.replace(**dict.fromkeys(_COLUMNS))
 
 
