@@ -6,7 +6,7 @@ import re
 import zlib
 from pathlib import Path
 
-from safetensors.torch import load, save_file
+from safetensors.torch import load, save
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RunRecord
@@ -39,7 +39,7 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
     with publishing(path.parent) as stage:
         draft = stage / path.name
         write_adapter(draft, job, trainer, record, state.adapter, state.log)
-        save_file(state.optimizer, draft / OPTIMIZER)
+        (draft / OPTIMIZER).write_bytes(save(state.optimizer))
         (draft / STATE).write_text(json.dumps({"loss_scale": state.loss_scale}))
         (draft / CHECKSUMS).write_text(json.dumps(_checksums(draft)))
     _rotate(folder, state.log, job.config.keep_checkpoints)
@@ -60,14 +60,12 @@ def read_checkpoint(path: Path) -> TrainerState:
     )
 
 
-def newest_checkpoint(folder: Path, *, with_best: bool = False) -> TrainerState | None:
-    """The newest intact state; `with_best`, its best step must be intact too. Newer ones are set aside."""
+def newest_checkpoint(folder: Path) -> TrainerState | None:
+    """The newest state that is intact. Damaged ones that are newer are set aside, not deleted."""
     problems: dict[Path, str] = {}
     for step in reversed(saved_steps(folder)):
         try:
             state = read_checkpoint(checkpoint_path(folder, step))
-            if with_best and (best := best_step(state.log)) and best != step:
-                read_checkpoint(checkpoint_path(folder, best))
         except LoraFfnError as error:
             problems[checkpoint_path(folder, step)] = str(error)
             continue
@@ -84,6 +82,19 @@ def newest_checkpoint(folder: Path, *, with_best: bool = False) -> TrainerState 
             "or pass --overwrite in place of --resume to start again."
         )
     return None
+
+
+def restore_best(folder: Path, trainer: Trainer) -> int:
+    """Give the trainer the adapter with the lowest held-out loss. Returns the step of the one that it now has."""
+    last = len(trainer.log)
+    best = best_step(trainer.log) or last
+    if best != last:
+        try:
+            trainer.load_adapter(read_checkpoint(checkpoint_path(folder, best)).adapter)
+        except LoraFfnError as error:
+            logging.getLogger(__name__).warning("%s It was the best; keeping the last step's adapter instead.", error)
+            return last
+    return best
 
 
 def _rotate(folder: Path, log: list[Step], keep: int) -> None:

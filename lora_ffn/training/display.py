@@ -5,14 +5,16 @@ import shlex
 import subprocess
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
+from transformers import logging as transformers_logging
 
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step
@@ -68,9 +70,20 @@ class Display:
         )
 
     @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Keep transformers' own bars, which redraw with carriage returns, out of log files."""
+        with ExitStack() as undo:
+            watched = not self.console.quiet and (self.console.is_interactive or self.console.is_jupyter)
+            if not watched and transformers_logging.is_progress_bar_enabled():
+                transformers_logging.disable_progress_bar()
+                undo.callback(transformers_logging.enable_progress_bar)
+            yield
+
+    @contextmanager
     def progress(self, log: list[Step], total: int) -> Iterator[Callable[[Step], None]]:
         """Yield a function to call after each step has joined `log`."""
-        live = not self.console.quiet and (self.console.is_jupyter or self.console.is_interactive)
+        can_redraw = bool(find_spec("ipywidgets")) if self.console.is_jupyter else self.console.is_interactive
+        live = can_redraw and not self.console.quiet
         columns = BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
         bar = Progress(*columns, console=self.console, auto_refresh=False)
         task = bar.add_task(f"step {len(log)}/{total}", total=total, completed=len(log))

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RunRecord, is_run, read_run
-from lora_ffn.training.checkpoints import checkpoint_path, newest_checkpoint, read_checkpoint, save_checkpoint
+from lora_ffn.training.checkpoints import newest_checkpoint, restore_best, save_checkpoint
 from lora_ffn.training.display import Display, quote
 from lora_ffn.training.folder import append_step, begin_run, claimed, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer, plan_job
@@ -49,7 +49,7 @@ def finetune(
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
     """
-    loaded = model if isinstance(model, torch.nn.Module) else None
+    loaded = _unwrapped(model, tokenizer) if isinstance(model, torch.nn.Module) else None
     rows, eval_rows = (None if _is_paths(source) else source for source in (data, eval_data))
     given = {name: source for name, source in [("data", data), ("eval_data", eval_data)] if _is_paths(source)}
     if model is not None:
@@ -86,7 +86,7 @@ def _run(
     on_step: OnStep | None,
 ) -> RunResult:
     config, world = job.config, job.world
-    state = world.from_main(lambda: newest_checkpoint(folder, with_best=config.keep == "best")) if earlier else None
+    state = world.from_main(lambda: newest_checkpoint(folder)) if earlier else None
     display.plan(job, folder)
     for notice in job.data.notices if world.is_main else ():
         logging.getLogger(__name__).warning(notice)
@@ -94,7 +94,10 @@ def _run(
         torch.cuda.init()
         torch.cuda.reset_peak_memory_stats(world.device)
 
-    with open_trainer(job, loaded or load_base(job)) as (trainer, record):
+    with display.loading():
+        base = loaded or load_base(job)
+
+    with open_trainer(job, base) as (trainer, record):
         display.show({"Engine": trainer.engine.description})
         if earlier:
             check_same_run(folder, record, earlier)  # now that the weights can be compared too
@@ -109,9 +112,7 @@ def _run(
         world.from_main(lambda: begin_run(folder, record, trainer.log))
 
         def finish() -> RunResult:
-            kept = (config.keep == "best" and best_step(trainer.log)) or len(trainer.log)
-            if kept != len(trainer.log):
-                trainer.load_adapter(read_checkpoint(checkpoint_path(folder, kept)).adapter)
+            kept = restore_best(folder, trainer) if config.keep == "best" else len(trainer.log)
             results = summarize(trainer, kept, loss_before, job.data.demo)
             finish_run(folder, job, trainer, replace(record, results=results))
             return read_result(folder)
@@ -170,6 +171,16 @@ def _train(job: Job, trainer: Trainer, folder: Path, record: RunRecord, watchers
 def _is_paths(source: Any) -> bool:
     first = source[0] if isinstance(source, list | tuple) and source else source
     return isinstance(first, str | os.PathLike)
+
+
+def _unwrapped(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
+    """torch.compile's wrapper would enter the saved weights' names, and stock PEFT would then find none of them."""
+    bare: PreTrainedModel = getattr(model, "_orig_mod", model)
+    if any("_orig_mod" in name for name, _ in bare.named_modules()):
+        raise LoraFfnError("Parts of this model are wrapped by torch.compile. Pass it as it was before compiling.")
+    if not bare.name_or_path and tokenizer is None:
+        raise LoraFfnError("This model was not loaded from a checkpoint, so pass its tokenizer as `tokenizer=`.")
+    return bare
 
 
 def _place(world: World, loaded: PreTrainedModel | None) -> World:

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from lora_ffn.cards import model_card
 from lora_ffn.config.train import TrainConfig
@@ -88,7 +88,7 @@ def write_adapter(
     peft_config.base_model_name_or_path, peft_config.revision = record.base["name"], record.base["revision"]
     peft_config.inference_mode = True
     peft_config.save_pretrained(folder)
-    save_file(weights, folder / ADAPTER, metadata={"format": "pt"})
+    (folder / ADAPTER).write_bytes(save(weights, {"format": "pt"}))  # save_file would let only its owner read it
     job.data.tokenizer.save_pretrained(folder)
     (folder / RECORD).write_text(record.to_json(), encoding="utf-8")
     (folder / LOG).write_text(format_log(log), encoding="utf-8")
@@ -106,15 +106,14 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
 
 
 def _default_folder(config: TrainConfig) -> Path:
-    stem = re.sub(r"[^\w.-]+", "-", f"{Path(config.model).resolve().name}-{config.strategy}")
-    if config.resume:
-        runs = [path for path in RUNS.glob(f"{stem}-*") if path.name[len(stem) + 1 :].isdecimal() and is_run(path)]
-        if runs:  # if none has these settings, the latest is chosen, to be refused with the differences
-            return max(runs, key=lambda run: (same_command(config, read_run(run)), int(run.name[len(stem) + 1 :])))
-    taken = [int(number) for path in RUNS.glob(f"{stem}-*") if (number := path.name[len(stem) + 1 :]).isdecimal()]
+    stem = re.sub(r"[^\w.-]+", "-", f"{Path(config.model).name or 'model'}-{config.strategy}")
+    taken = {path: int(end) for path in RUNS.glob(f"{stem}-*") if (end := path.name[len(stem) + 1 :]).isdecimal()}
+    if config.resume and (runs := list(filter(is_run, taken))):
+        # If none has these settings, the latest is chosen, to be refused with the differences.
+        return max(runs, key=lambda run: (same_command(config, read_run(run)), taken[run]))
     with writing(RUNS):
         RUNS.mkdir(exist_ok=True)
-        folders = (RUNS / f"{stem}-{number}" for number in count(max(taken, default=0) + 1))
+        folders = (RUNS / f"{stem}-{number}" for number in count(max(taken.values(), default=0) + 1))
         return next(filter(_created, folders))
 
 
@@ -127,8 +126,8 @@ def _created(folder: Path) -> bool:
 
 
 def _check_vacant(folder: Path, config: TrainConfig) -> None:
-    if not is_run(folder):
-        names = (*PRODUCTS, LOG, CHECKPOINTS, TENSORBOARD, "config.json")
+    if not is_run(folder) or (folder / "config.json").exists():  # the second is a whole model
+        names = ("config.json", *PRODUCTS, LOG, CHECKPOINTS, TENSORBOARD)
         if taken := [name for name in names if (folder / name).exists()]:
             raise LoraFfnError(f"{folder} is not a run folder, and already holds {taken[0]}. Choose another --output.")
     elif not (config.resume or config.overwrite):

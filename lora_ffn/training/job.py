@@ -39,7 +39,7 @@ class Job:
     """A run that has passed every check that needs no weights."""
 
     config: TrainConfig
-    """With its dtype, revision and sharding resolved."""
+    """With its dtype, revision, sharding and template date resolved."""
     data: PreparedData
     plan: AdapterPlan
     world: World
@@ -101,6 +101,7 @@ def plan_job(
         tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
         limit = context_length(structure.config)
         data = prepare(config, tokenizer, context_length=limit, rows=rows, eval_rows=eval_rows)
+    config = config.replace(template_date=data.format.template_date)
     if config.eval_every and not data.held_out:
         raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
     if model is None:

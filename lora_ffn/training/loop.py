@@ -14,6 +14,7 @@ from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import Example
 from lora_ffn.data.tree import share_out
+from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.training.log import Step
@@ -67,8 +68,15 @@ class Trainer:
     """AdamW on a model's adapters. With several processes, all make the same calls in the same order."""
 
     def __init__(
-        self, model: PeftModel, corpus: Corpus, config: TrainConfig, world: World, held_out: Corpus | None = None
+        self,
+        model: PeftModel,
+        corpus: Corpus,
+        config: TrainConfig,
+        world: World,
+        held_out: Corpus | None = None,
+        engine: Engine | None = None,
     ) -> None:
+        """`engine` is one that is open on `model` already, which saves its probe."""
         self.model, self.corpus, self.config, self.world, self.held_out = model, corpus, config, world, held_out
         self.schedule = Schedule(config, len(corpus))
         self.log: list[Step] = []
@@ -76,7 +84,7 @@ class Trainer:
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
         longest = max(corpus.longest, held_out.longest if held_out else 0)
-        self.engine = open_engine(model, config, longest=longest, together=world.size > 1)
+        self.engine = engine or open_engine(model, config, longest=longest, together=world.size > 1)
         self.optimizer = _adamw(self.parameters, config)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0

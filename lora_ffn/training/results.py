@@ -1,13 +1,10 @@
 """What a run hands back."""
 
-import sys
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
-
+from lora_ffn.model.hardware import peak_memory
 from lora_ffn.runs import read_run
 from lora_ffn.training.folder import LOG
 from lora_ffn.training.log import Step, parse_log
@@ -52,16 +49,6 @@ def summarize(trainer: Trainer, kept_step: int, eval_loss_before: float | None, 
         "stopped_early": not trainer.finished,
         "seconds": seconds,
         "tokens_per_second": sum(step.tokens for step in trainer.log) / seconds,
-        "peak_memory": _peak_memory(trainer.world.device),
+        "peak_memory": peak_memory(trainer.world.device),
         "demo": demo,
     }
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
-    if sys.platform == "win32":
-        return psutil.Process().memory_info().peak_wset
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

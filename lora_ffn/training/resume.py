@@ -15,8 +15,9 @@ _MAY_CHANGE = (*RunOptions.model_fields, *EngineOptions.model_fields, "trust_rem
 
 
 def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
-    """`config`, with what it leaves to the machine or the hub settled as in the earlier run."""
+    """`config`, with what it leaves to the machine, the hub or the calendar settled as in the earlier run."""
     choices = {name: earlier.settings[name] for name in ("dtype", "revision", *EngineOptions.model_fields)}
+    choices["template_date"] = earlier.format.get("template_date")
     return config.replace(**{name: value for name, value in choices.items() if getattr(config, name) in ("auto", None)})
 
 

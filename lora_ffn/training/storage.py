@@ -17,7 +17,7 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        # safetensors and tokenizers pass the system's error on as text, in exceptions of their own.
+        # tokenizers passes the system's error on as text, in a bare Exception.
         if not isinstance(error, OSError) and "os error" not in str(error):
             raise
         raise LoraFfnError(
