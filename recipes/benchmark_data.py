@@ -43,7 +43,7 @@ def ours(tokenizer: Any, path: Path) -> tuple[float, int]:
 
     os.environ["LORA_FFN_CACHE"] = str(path.parent / "ours")
     start = time.perf_counter()
-    data = prepare(DataOptions(data=str(path)), tokenizer, context_length=8192)
+    data = prepare(DataOptions(data=[str(path)]), tokenizer, context_length=8192)
     return time.perf_counter() - start, int(data.all_rows.label_counts.sum())
 
 

@@ -46,11 +46,11 @@ class Tally:
     def refuse_invalid(self) -> None:
         if count := self.counts[INVALID]:
             others = f"{count_rows(count - 1)} more {'is' if count == 2 else 'are'} invalid. " if count > 1 else ""
-            raise LoraFfnError(f"{self.first[INVALID]}\n{others}Pass --skip-invalid to drop such rows.")
+            raise LoraFfnError(f"{self.first[INVALID]} {others}Pass --skip-invalid to drop such rows.")
 
     def nothing_usable(self, sources: list[Source]) -> LoraFfnError:
         names = ", ".join(source.name for source in sources[:3])
-        return LoraFfnError(" ".join([f"There is no usable row in {names}.", *self.notices()]))
+        return LoraFfnError(" ".join([f"There is no usable row in {names}.", *(self.notices() or ["It is empty."])]))
 
     def notices(self) -> list[str]:
         return [

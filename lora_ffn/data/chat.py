@@ -17,7 +17,7 @@ from lora_ffn.data.messages import read_messages, read_tools
 from lora_ffn.data.replies import check_nothing_dropped, context_and_reply, outline, split_reasoning
 from lora_ffn.data.template import Template
 from lora_ffn.data.tokens import Encoder, shared_length
-from lora_ffn.data.values import InvalidRow
+from lora_ffn.data.values import MAX_RENDERED_CHARACTERS, MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow
 from lora_ffn.errors import LoraFfnError
 
 # For a base model: the prompt, the completion and EOS, with nothing between them.
@@ -136,7 +136,7 @@ class ChatFormat:
         messages, tools = self._adapt(messages[: turns[-1] + 1], conversation.tools)
         self._check(messages, tools, turns)
         drafts: list[Draft] = []
-        written = ""
+        written, rendered = "", 0
         for turn in turns:
             context, reply = context_and_reply(self.template, messages[:turn], messages[turn], tools)
             if drafts and context.startswith(written):
@@ -144,6 +144,12 @@ class ChatFormat:
             else:
                 drafts.append([context, reply])
             written = _whole(context + reply)
+            if len(written) > MAX_ROW_CHARACTERS:
+                raise InvalidRow(TOO_LARGE)
+            if (rendered := rendered + len(written)) > MAX_RENDERED_CHARACTERS:
+                raise InvalidRow(
+                    f"its replies' contexts add up to over {MAX_RENDERED_CHARACTERS:,} characters. Split it."
+                )
         return drafts
 
     def tokenize(self, rows: list[list[Draft]]) -> list[list[Parts]]:

@@ -50,7 +50,8 @@ class CorpusWriter(ExitStack):
         record = json.dumps([conversation.messages, conversation.tools, conversation.text]).encode()
         sizes = (self._examples, len(examples), len(ids), learned.count(1), longest, self._bytes, len(record))
         row = array("q", (*sizes, conversation.prompt_key, short_hash(ids.tobytes() + learned)))
-        for file, data in zip(self._files.values(), (ids, learned, bounds, record, row), strict=True):
+        buffers: list[Any] = [ids, learned, bounds, record, row]
+        for file, data in zip(self._files.values(), buffers, strict=True):
             file.write(data)
         self._tokens += len(ids)
         self._examples += len(examples)

@@ -24,23 +24,21 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator
                 file.seek(0)
             yield file
     except UnicodeError:
-        raise LoraFfnError(_not_text(path, encoding)) from None
+        raise LoraFfnError(
+            f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with --encoding "
+            "(such as cp1252, utf-16 or gb18030)."
+        ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise LoraFfnError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _not_text(path: Path, encoding: str) -> str:
-    return (
-        f"{path} is not {encoding.upper()} text. Save it as UTF-8, or name its encoding with --encoding "
-        "(such as cp1252, utf-16 or gb18030)."
-    )
 
 
 def lines(file: TextIO, path: Path) -> Iterator[str]:
     """Lines with their ends. One over the limit is cut there, and so is never held whole."""
     while line := file.readline(MAX_ROW_CHARACTERS + 1):
         if "\0" in line:  # UTF-16 without a byte-order mark is valid UTF-8, full of these
-            raise LoraFfnError(_not_text(path, file.encoding))
+            raise LoraFfnError(
+                f"{path} holds NUL characters. Remove them, or if it is UTF-16 pass --encoding utf-16-le."
+            )
         yield line
 
 

@@ -14,8 +14,10 @@ from lora_ffn.errors import LoraFfnError, did_you_mean
 CHATS = ("messages", "conversations", "conversation", "chat")
 PROMPTS = ("prompt", "instruction", "question", "query", "problem", "user", "human", "问题", "指令")
 INPUTS = ("context", "input", "inputs", "输入")  # added to the prompt; the prompt itself where there is no other
-REPLIES = ("completion", "output", "outputs", "answer", "response", "reply", "solution", "target", "targets")
-REPLIES += ("assistant", "答案", "回答", "输出")
+REPLIES = (
+    *("completion", "output", "outputs", "answer", "response", "reply", "solution", "target", "targets", "assistant"),
+    *("答案", "回答", "输出"),
+)
 SYSTEMS = ("system", "system_prompt", "system_message")
 # A question is incomplete without these, and only the user knows how to word them into it.
 EVIDENCE = ("choices", "options", "passage", "document", "documents", "article", "schema", "table")
@@ -67,7 +69,7 @@ class _Row:
     def unclear(self, why: str) -> InvalidRow:
         return InvalidRow(
             f"{why} The columns are {self.listing()}. Pass --prompt-column (or --prompt-template, for several) "
-            "and --completion-column, or --text-column for plain text."
+            "and --completion-column, or --text-column for plain text. Delete any title above a table's header."
         )
 
     def only(self, candidates: tuple[str, ...], what: str) -> str:
@@ -111,7 +113,10 @@ def to_conversation(fields: Any, options: FormatOptions, *, need_replies: bool =
     if isinstance(fields, list) and looks_like_messages(fields):
         fields = {"messages": fields}
     if not isinstance(fields, dict):
-        raise InvalidRow('it must be an object with named fields, such as {"prompt": "...", "completion": "..."}.')
+        raise InvalidRow(
+            'it must be an object with named fields, such as {"prompt": "...", "completion": "..."}. '
+            "A file that is one array of rows must be named .json."
+        )
     row = _Row(fields)
     named = options.prompt_column or options.prompt_template or options.completion_column
     if options.text_column:

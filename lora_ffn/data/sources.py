@@ -5,7 +5,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -143,14 +143,14 @@ def _datasets_source(name: str, options: SourceOptions, splits: tuple[str, ...],
 
 
 def python_source(table: Any, name: str) -> Source:
-    """A `datasets.Dataset`, a pandas table, or any iterable of dicts."""
-    if isinstance(table, Mapping | str) or not isinstance(table, Iterable):
-        raise LoraFfnError(f"Pass {name} as a list of dicts or one split of a Dataset, not a {type(table).__name__}.")
+    """A `datasets.Dataset`, or any iterable of dicts."""
     arrow = hasattr(table, "with_format")
-    if arrow:
-        table = table.with_format(None) if getattr(table, "format", {}).get("type") not in (None, "custom") else table
-    else:
-        table = table.to_dict("records") if hasattr(table, "to_dict") else list(table)
+    if isinstance(table, Mapping | str) or not hasattr(table, "__iter__") or (hasattr(table, "columns") and not arrow):
+        raise LoraFfnError(f"Pass {name} as a list of dicts or one split of a Dataset, not a {type(table).__name__}.")
+    if not arrow:
+        table = list(table)
+    elif getattr(table, "format", {}).get("type") not in (None, "custom"):  # it would give arrays, not lists
+        table = table.with_format(None)
 
     def rows() -> Rows:
         for number, row in enumerate(table, 1):

@@ -3,6 +3,7 @@
 import csv
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from datetime import date
@@ -52,7 +53,7 @@ def _table(name: str, records: Iterable[list[Any]], *, ragged: bool = False) -> 
     header_number, header_cells = next(filled, (0, []))
     header = [str(cell).strip() for cell in header_cells]
     named = [column for column in header if column]
-    if repeated := [column for column in named if named.count(column) > 1]:
+    if repeated := [column for column, count in Counter(named).items() if count > 1]:
         raise LoraFfnError(f'{name}, row {header_number}: two columns are named "{repeated[0]}". Rename one.')
     for count, (number, cells) in enumerate(filled):
         if ragged:

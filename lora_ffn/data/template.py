@@ -101,7 +101,7 @@ class Template:
     @cached_property
     def _dialect(self) -> tuple[bool, bool]:
         """Whether tool arguments must be a string, and whether a call without text must have null content."""
-        for dialect in product((False, True), repeat=2):
+        for dialect in product((False, True), (False, True)):
             text = self._probe([_QUESTION, _in_dialect(_CALL, *dialect)])
             if mark("call") in text and mark("argument") in text and "{'x'" not in text:
                 return dialect

@@ -86,7 +86,7 @@ class Encoder:
         plans = [self._plan(parts) for parts in texts]
         distinct = list({text: None for plan in plans for lead, pieces in plan for text in (lead, *pieces)})
         known = dict(zip(distinct, self.encode(distinct), strict=True))
-        results = []
+        results: list[list[list[int]]] = []
         for plan in plans:
             results.append(parts := [])
             for lead, pieces in plan:

@@ -13,6 +13,7 @@ from lora_ffn.errors import LoraFfnError
 MAX_ROW_CHARACTERS = 8_000_000
 MAX_NESTING = 64
 MAX_MESSAGES = 2_000
+MAX_RENDERED_CHARACTERS = 250_000_000  # a chat is rendered once for each reply
 TOO_LARGE = f"it has more than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
 TOO_DEEP = f"its JSON is nested more than {MAX_NESTING} levels deep, the limit. Flatten it."
 

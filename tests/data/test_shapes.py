@@ -5,7 +5,7 @@ import pytest
 from lora_ffn.config.data import DataOptions
 from lora_ffn.data.prepare import read_conversations
 from lora_ffn.errors import LoraFfnError
-from tests.data.rows import assistant, conversations, system, texts, user
+from tests.data.rows import assistant, conversations, prepared, system, texts, user
 
 PAIR = [user("q"), assistant("a")]
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
@@ -113,6 +113,11 @@ def test_preference_data_is_refused_unless_a_column_is_picked(row):
 def test_a_row_that_cannot_be_trained_as_written_is_refused(row, options, message):
     with pytest.raises(LoraFfnError, match=f"row 1: .*{message}"):
         conversations([row], **options)
+
+
+def test_a_chat_too_costly_to_render_is_refused():
+    with pytest.raises(LoraFfnError, match="over 250,000,000 characters"):
+        prepared([{"messages": [user("q" * 4_000_000), assistant("a"), *PAIR * 70]}])
 
 
 def test_prompts_alone_are_enough_for_generation():

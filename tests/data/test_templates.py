@@ -93,7 +93,9 @@ def test_reasoning_is_learned_although_later_turns_do_not_see_it(name, reply):
     assert context == stock_prompt(name, CHAT[:1])
     assert (context + first).count("<think>") == 1 and THOUGHT in context + first
     assert first.count("because") == 1
-    assert later == stock_prompt(name, [CHAT[0], assistant("one", reasoning_content="because"), CHAT[2]])
+    if name == "qwen3_8":  # it reads only the field, and would put an empty block in front of the tags
+        reply = assistant("one", reasoning_content="because")
+    assert later == stock_prompt(name, [CHAT[0], reply, CHAT[2]])
 
 
 def test_deepseek_reasoning_equals_its_twin():
