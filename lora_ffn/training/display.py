@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 from transformers import logging as transformers_logging
 
+from lora_ffn.data.values import printable
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step
 from lora_ffn.training.results import RunResult
@@ -38,7 +39,7 @@ class Display:
 
     def show(self, facts: dict[str, str]) -> None:
         """Labelled lines. They quote users' data and models' answers, so nothing in them may act as markup."""
-        lines = [Text.assemble((f"{label:<11}", "bold"), _printable(fact)) for label, fact in facts.items()]
+        lines = [Text.assemble((f"{label:<11}", "bold"), printable(fact)) for label, fact in facts.items()]
         self.console.print(Text("\n").join(lines))
 
     def plan(self, job: Job, folder: Path) -> None:
@@ -146,7 +147,3 @@ def _count(number: float, noun: str) -> str:
 def _shortened(text: str) -> str:
     half = LONGEST_QUOTE // 2
     return text if len(text) <= LONGEST_QUOTE else f"{text[:half]} … {text[-half:]}"
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

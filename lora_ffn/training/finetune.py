@@ -1,7 +1,6 @@
 """A training run, from its options to its folder."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -14,8 +13,8 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.train import TrainConfig
-from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RunRecord, is_run, read_run
+from lora_ffn.training.arguments import place, split_arguments
 from lora_ffn.training.checkpoints import newest_checkpoint, restore_best, save_checkpoint
 from lora_ffn.training.display import Display, quote
 from lora_ffn.training.folder import append_step, begin_run, claimed, finish_run
@@ -49,13 +48,9 @@ def finetune(
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
     """
-    loaded = _unwrapped(model, tokenizer) if isinstance(model, torch.nn.Module) else None
-    rows, eval_rows = (None if _is_paths(source) else source for source in (data, eval_data))
-    given = {name: source for name, source in [("data", data), ("eval_data", eval_data)] if _is_paths(source)}
-    if model is not None:
-        given["model"] = loaded.name_or_path if loaded else model
-    config = (config or TrainConfig()).replace(**given, **options)
-    world = _place(world or join_world(), loaded)
+    named, loaded, rows, eval_rows = split_arguments(model, tokenizer, data, eval_data)
+    config = (config or TrainConfig()).replace(**named, **options)
+    world = place(world or join_world(), loaded)
     display = Display(quiet or not world.is_main)
     check_installed(config.report_to)
 
@@ -166,29 +161,3 @@ def _train(job: Job, trainer: Trainer, folder: Path, record: RunRecord, watchers
                 saved_at = time.monotonic()
             for watcher in watchers:
                 watcher(log[-1])
-
-
-def _is_paths(source: Any) -> bool:
-    first = source[0] if isinstance(source, list | tuple) and source else source
-    return isinstance(first, str | os.PathLike)
-
-
-def _unwrapped(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:
-    """torch.compile's wrapper would enter the saved weights' names, and stock PEFT would then find none of them."""
-    bare: PreTrainedModel = getattr(model, "_orig_mod", model)
-    if any("_orig_mod" in name for name, _ in bare.named_modules()):
-        raise LoraFfnError("Parts of this model are wrapped by torch.compile. Pass it as it was before compiling.")
-    if not bare.name_or_path and tokenizer is None:
-        raise LoraFfnError("This model was not loaded from a checkpoint, so pass its tokenizer as `tokenizer=`.")
-    return bare
-
-
-def _place(world: World, loaded: PreTrainedModel | None) -> World:
-    """A loaded model trains where it is."""
-    if loaded is None:
-        return world
-    if world.size > 1 and loaded.device.type != world.device.type:
-        raise LoraFfnError(
-            f"The model is on {loaded.device}, and this process trains on {world.device}. Move it there."
-        )
-    return replace(world, device=loaded.device)

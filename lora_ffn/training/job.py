@@ -21,7 +21,15 @@ from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.adapters import adapted
-from lora_ffn.model.load import context_length, empty_model, is_quantized, load_model, load_tokenizer, resolve_dtype
+from lora_ffn.model.load import (
+    context_length,
+    empty_model,
+    is_quantized,
+    load_model,
+    load_tokenizer,
+    quantized_layers,
+    resolve_dtype,
+)
 from lora_ffn.model.plan import AdapterPlan, plan_adapters
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens
 from lora_ffn.runs import RunRecord
@@ -93,6 +101,10 @@ def plan_job(
             else "Sharding would take your loaded model apart. Pass its name or folder instead."
         )
     dtype = model.get_input_embeddings().weight.dtype if model else resolve_dtype(config.dtype, world.device)
+    if model and config.quantize and not quantized_layers(model):
+        raise LoraFfnError("quantize cannot change a model that is loaded already. Pass its name or folder instead.")
+    if model and config.dtype != "auto" and getattr(torch, config.dtype) != dtype:
+        raise LoraFfnError(f"The loaded model is in {dtype}, not {config.dtype}. Convert it first, or omit dtype.")
     revision = config.revision if model else _commit(config)
     config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
 

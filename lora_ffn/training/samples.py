@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from lora_ffn.data.chat import ChatFormat, Question
+from lora_ffn.data.corpus import Corpus
 from lora_ffn.inference.decode import complete
 from lora_ffn.training.job import Job
 from lora_ffn.training.loop import Tensors, Trainer
@@ -16,18 +18,19 @@ class Sample:
     after: str
 
 
+def sample_questions(chat: ChatFormat, corpus: Corpus, count: int) -> list[Question]:
+    """The first question of `count` rows, spread out because neighbours often share a label or a prompt."""
+    rows = range(0, len(corpus), max(1, len(corpus) // max(1, count)))[:count]
+    return [question for row in rows for question in chat.questions(corpus.conversation(row))[:1]]
+
+
 def sample_answers(job: Job, trainer: Trainer, initial: Tensors) -> list[Sample]:
     """Greedy answers with the `initial` adapter and with the trainer's present one.
 
     None for plain text, which has no prompts, or for a sharded model, which one process cannot run alone.
     """
     config, held_out, chat = job.config, job.data.held_out, job.chat
-    if not config.samples or not held_out or config.shard:
-        return []
-    # Spread out, because neighbouring rows often share a label or a prompt.
-    rows = range(0, len(held_out), max(1, len(held_out) // config.samples))
-    conversations = [held_out.conversation(row) for row in rows[: config.samples]]
-    questions = [question for c in conversations if c.text is None for question in chat.questions(c)[:1]]
+    questions = sample_questions(chat, held_out, config.samples) if held_out and not config.shard else []
     if not questions:
         return []
 

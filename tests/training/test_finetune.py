@@ -61,6 +61,17 @@ def test_a_loaded_model_and_the_random_state_are_left_as_found(train, unbroken):
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
+@pytest.mark.parametrize("changes", [{"quantize": "nf4"}, {"dtype": "float16"}], ids=str)
+def test_an_option_that_cannot_apply_to_a_loaded_model_is_refused(train, changes):
+    with pytest.raises(LoraFfnError, match="loaded"):
+        train(model=tiny_model(), tokenizer=tiny_tokenizer(), **changes)
+
+
+def test_plain_text_trains_and_has_no_samples(train):
+    result = train(data=[{"text": "one two"}], eval_data=[{"text": "two one"}], samples=3, max_steps=1)
+    assert result.eval_loss is not None and result.samples == []
+
+
 def test_less_than_one_batch_trains_and_no_held_out_share_means_no_evaluation(train):
     result = train(data=sums(2), eval_data=None, eval_fraction=0, samples=3)
     assert len(result.steps) == 3

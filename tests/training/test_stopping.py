@@ -35,8 +35,9 @@ def test_a_signal_abandons_the_step_and_saves_the_one_before(train, unbroken, tm
     assert_identical(train(model=model, tokenizer=tiny_tokenizer(), resume=True).output, unbroken)
 
 
-def kill_soon(delay, options):
-    """SIGKILL this process `delay` seconds after it begins to write to its folder."""
+def kill_soon(delay, wait_from, options):
+    """SIGKILL this process `delay` seconds after it begins to write. From a late step on, it waits for that."""
+    options["on_step"] = lambda step: time.sleep(60 * (step.step >= wait_from))
     begin_run = module.begin_run
 
     def begin_and_die(*arguments):
@@ -56,7 +57,7 @@ def test_a_run_killed_at_random_moments_ends_like_an_unbroken_one(options, tmp_p
     options["output"] = folder
 
     for _ in range(kills):
-        prepare = partial(kill_soon, draw.uniform(0, 5 * step_and_save))
+        prepare = partial(kill_soon, draw.uniform(0, 5 * step_and_save), 5 * kills - 1)
         assert wait(start(train_in_child, options, prepare=prepare)) == [-signal.SIGKILL]
         for step in saved_steps(folder):
             assert len(read_checkpoint(folder / f"checkpoints/step-{step}").log) == step
