@@ -51,7 +51,7 @@ def judge(
     lead = Differences(sign * raw.mean, raw.half_width)
     margin = options.margin * abs(table[0].mean())
     good_enough = lead.high.max(axis=0) <= margin
-    behind = (lead.low > 0).any(axis=0)
+    behind = lead.low.max(axis=0) > 0
     cost = np.array([trainable[name] for name in names])
     pick = min(np.flatnonzero(good_enough), key=lambda index: cost[index], default=None)
 

@@ -1,0 +1,20 @@
+"""`lora-ffn compare`"""
+
+from lora_ffn.config.study import StudyConfig
+
+
+class Command(StudyConfig):
+    """Train several strategies on the same rows, each at its best rate, and recommend the cheapest good one."""
+
+    as_json: bool = False
+    """Print only what results.json holds."""
+
+
+def run(command: Command) -> None:
+    from lora_ffn.reports.study import study_json
+    from lora_ffn.studies import compare
+    from lora_ffn.training.world import join_world
+
+    result = compare(command, quiet=command.as_json)
+    if command.as_json and join_world().is_main:
+        print(study_json(result))

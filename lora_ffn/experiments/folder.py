@@ -1,0 +1,147 @@
+"""The study folder: which one, who may write to it, and what must stay the same when a study is resumed."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from lora_ffn.config.base import flag
+from lora_ffn.config.engine import EngineOptions
+from lora_ffn.config.study import StudyConfig
+from lora_ffn.config.train import RunOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.experiments.trials import TRIALS
+from lora_ffn.experiments.variants import Variant, scoring_fingerprint
+from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
+from lora_ffn.training.folder import LOCK, RUNS
+from lora_ffn.training.storage import publishing, remove, writing
+
+FORMAT_VERSION = 1
+STUDY = "study.json"
+CSV, JSON, REPORT, PICTURE = "results.csv", "results.json", "report.html", "study.png"
+_PRODUCTS = (CSV, JSON, REPORT, PICTURE, TRIALS)
+# Files are compared by the tokens that they give, so they may move.
+_MAY_CHANGE = {*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remote_code", "lr"}
+_FILES = {"data", "eval_data", "system_file", "chat_template"}
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    first_seed: int
+    """It draws the held-out rows and runs the rate search, whichever seeds are added later."""
+    variants: dict[str, dict[str, Any]]
+    """For each variant ever run here, all that its scores depend on."""
+    format_version: int = FORMAT_VERSION
+
+
+def locate(config: StudyConfig) -> tuple[Path, StudyRecord | None]:
+    """The study's folder, and its record if the study is resumed. Nothing is written."""
+    if config.output:
+        folder = Path(config.output).expanduser()
+    elif config.resume and (studies := list(RUNS.glob(f"study-*/{STUDY}"))):
+        folder = max(studies, key=lambda path: path.stat().st_mtime).parent
+    else:
+        folder = next(path for number in count(1) if not (path := RUNS / f"study-{number}").exists())
+    _check_vacant(folder, config)
+    return folder, _read(folder) if config.resume and (folder / STUDY).exists() else None
+
+
+def describe(
+    config: StudyConfig, variants: list[Variant], metrics: list[str], first_seed: int, earlier: StudyRecord | None
+) -> StudyRecord:
+    """The record of the study as it now stands. Refuses scores that cannot be compared with each other."""
+    described = {}
+    for variant in variants:
+        options = variant.job.config.model_dump(mode="json", exclude=_MAY_CHANGE | _FILES)
+        options |= {"metrics": metrics, "extract": config.extract, "max_new_tokens": config.max_new_tokens}
+        described[variant.name] = {flag(name): value for name, value in options.items()} | {
+            "the data's fingerprint": variant.job.data.fingerprint,
+            "the number of choosing rows": len(variant.choosing),
+            "the number of scoring rows": len(variant.scoring),
+        }
+    _check_paired(variants, metrics[0])
+    for name, then in earlier.variants.items() if earlier else ():
+        now = described.get(name, then)
+        if changes := [f"{key} was {then[key]!r} and is now {now[key]!r}" for key in then if now.get(key) != then[key]]:
+            raise LoraFfnError(
+                f'Cannot resume the study: for "{name}", {"; ".join(changes)}. A study may gain strategies, ranks, '
+                "variants, rates and seeds. For any other change, start a new one in another --output."
+            )
+    return replace(earlier, variants=earlier.variants | described) if earlier else StudyRecord(first_seed, described)
+
+
+@contextmanager
+def claimed(folder: Path, config: StudyConfig, record: StudyRecord) -> Iterator[None]:
+    """Hold the folder against other studies, and write the record."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except Timeout:
+            raise LoraFfnError(f"Another run is writing to {folder}. Let it end, or choose another --output.") from None
+    try:
+        _check_vacant(folder, config)
+        for name in _PRODUCTS if config.overwrite else ():
+            remove(folder / name)
+        with publishing(folder) as stage:
+            (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
+        yield
+    finally:
+        lock.release()
+
+
+def check_same_base(folder: Path, record: RunRecord) -> None:
+    """Other weights under the same name would make the new trials incomparable with the stored ones."""
+
+    def loaded_as(run: RunRecord) -> list[Any]:
+        return [run.settings[name] for name in ("model", "revision", "dtype", "quantize")]
+
+    for run in map(read_run, filter(is_run, (folder / TRIALS).glob("*"))):
+        if loaded_as(run) == loaded_as(record) and run.base["fingerprint"] != record.base["fingerprint"]:
+            raise LoraFfnError(
+                f"Cannot resume {folder}: the base model's weights have changed. Start a new study in another --output."
+            )
+
+
+def _check_paired(variants: list[Variant], metric: str) -> None:
+    first = variants[0]
+    for variant in variants:
+        if variant.job.data is first.job.data:
+            continue
+        if scoring_fingerprint(variant, by_tokens=False) != scoring_fingerprint(first, by_tokens=False):
+            problem = "would be scored on different rows. Give the study --eval-data that both can read"
+        elif metric == "loss" and scoring_fingerprint(variant, True) != scoring_fingerprint(first, True):
+            problem = "learn different tokens, so their losses cannot be compared. Put another of --metrics first"
+        else:
+            continue
+        raise LoraFfnError(f'The variants "{first.name}" and "{variant.name}" {problem}.')
+
+
+def _check_vacant(folder: Path, config: StudyConfig) -> None:
+    starts = [config.init_adapter, *(changes.get("init_adapter") for changes in config.variants.values())]
+    if not (folder / STUDY).exists():
+        if taken := [name for name in (*_PRODUCTS, RECORD, "config.json") if (folder / name).exists()]:
+            raise LoraFfnError(f"{folder} is not a study folder, and holds {taken[0]}. Choose another --output.")
+    elif not (config.resume or config.overwrite):
+        raise LoraFfnError(
+            f"{folder} already holds a study. Pass --resume to continue or extend it or --overwrite to replace it, "
+            "or choose another --output."
+        )
+    elif config.overwrite and any(folder.resolve() in Path(s).expanduser().resolve().parents for s in starts if s):
+        raise LoraFfnError(f"Replacing {folder} would destroy --init-adapter, which is in it. Choose another --output.")
+
+
+def _read(folder: Path) -> StudyRecord:
+    try:
+        record = StudyRecord(**json.loads((folder / STUDY).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise LoraFfnError(f"Cannot read {folder / STUDY} ({error}). Restore it, or pass --overwrite.") from None
+    if record.format_version > FORMAT_VERSION:
+        raise LoraFfnError(f"{folder} was written by a newer lora_ffn. Upgrade to resume it.")
+    return record

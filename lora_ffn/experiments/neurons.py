@@ -1,0 +1,133 @@
+"""What the neurons of each feed-forward block do on some examples, and how far adapters have moved its matrices."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.utils.integrations import dequantize_module_weight
+from torch import Tensor
+
+from lora_ffn.config.inspect import InspectConfig
+from lora_ffn.data.example import Example
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.layout import Ffn, find_layout
+
+
+@dataclass(frozen=True)
+class Activity:
+    """One block's neurons over all tokens. Shares run from 0 to 1."""
+
+    zero: float
+    near_zero: float
+    """Includes the exact zeros."""
+    never_fire: int
+    """Neurons whose activation function had a positive input on no token."""
+    top_mass: float
+    """The busiest neurons' share of the summed magnitudes."""
+
+
+class _Counter:
+    """Running sums for one block. In a mixture, each expert has its own neurons and sees only its own tokens."""
+
+    def __init__(self, ffn: Ffn, options: InspectConfig) -> None:
+        self.ffn, self.options = ffn, options
+        self.mass = torch.zeros(ffn.experts, ffn.d_ff, dtype=torch.float64)
+        self.fired = torch.zeros(ffn.experts, ffn.d_ff, dtype=torch.bool)
+        self.values = self.zeros = self.near_zeros = 0
+
+    def attach(self, hooks: ExitStack) -> None:
+        ffn = self.ffn
+        if ffn.kind == "experts":
+            hooks.enter_context(ffn.module.register_forward_pre_hook(self._experts))
+            return
+        first, down = getattr(ffn.module, ffn.gate or ffn.up), getattr(ffn.module, ffn.down)
+        gates: list[Tensor] = []
+        # Cloned, because an activation may work in place.
+        hooks.enter_context(first.register_forward_hook(lambda _, __, out: gates.append(out[..., : ffn.d_ff].clone())))
+        hooks.enter_context(down.register_forward_pre_hook(lambda _, inputs: self._add(0, gates.pop(), inputs[0])))
+
+    def _experts(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
+        """Stacked experts have no modules to hook, so their first half is computed again."""
+        x, routes = inputs[:2]
+        for expert in routes.unique().tolist():
+            rows = x[(routes == expert).any(dim=-1)]
+            both = rows @ getattr(module, self.ffn.up)[expert].T
+            gate, up = both.chunk(2, dim=-1)
+            self._add(expert, gate, self.ffn.act(gate) * up)
+
+    def _add(self, expert: int, gate: Tensor, hidden: Tensor) -> None:
+        gate = gate.flatten(0, -2)
+        self.fired[expert] |= (gate > 0).any(dim=0).cpu()
+        size = (hidden.flatten(0, -2) if self.options.signal == "hidden" else self.ffn.act(gate)).float().abs()
+        self.mass[expert] += size.sum(dim=0).cpu()
+        self.values += size.numel()
+        self.zeros += int((size == 0).sum())
+        self.near_zeros += int((size < self.options.near_zero).sum())
+
+    def activity(self) -> Activity:
+        busiest = self.mass.flatten().topk(max(1, round(self.options.top * self.mass.numel()))).values
+        top_mass = float(busiest.sum() / self.mass.sum()) if self.mass.any() else 0.0
+        return Activity(self.zeros / self.values, self.near_zeros / self.values, int((~self.fired).sum()), top_mass)
+
+
+@torch.no_grad()
+def measure_activity(model: Any, examples: Iterable[Example], options: InspectConfig) -> list[Activity]:
+    """A result for each block of the model's layout, from the stock forward pass over every token."""
+    counters = [_Counter(ffn, options) for ffn in find_layout(model).ffns]
+    with ExitStack() as restore:
+        for module in model.modules():
+            restore.callback(setattr, module, "training", module.training)
+        model.eval()
+        for counter in counters:
+            _check_experts(counter.ffn)
+            counter.attach(restore)
+        for example in examples:
+            model(input_ids=torch.tensor([example.input_ids], device=model.device), use_cache=False, logits_to_keep=1)
+    return [counter.activity() for counter in counters]
+
+
+def _check_experts(ffn: Ffn) -> None:
+    unusual = getattr(ffn.module, "is_transposed", False) or getattr(ffn.module, "has_bias", False)
+    if ffn.kind == "experts" and (unusual or ffn.gate != ffn.up):
+        raise LoraFfnError(
+            f"inspect cannot look inside {type(ffn.module).__name__}: it knows experts in Mixtral's and Qwen's form, "
+            "one stacked [gate; up] matrix with no bias."
+        )
+
+
+@torch.no_grad()
+def update_sizes(model: Any, ffn: Ffn) -> dict[str, float]:
+    """‖ΔW‖ / ‖W‖ in the Frobenius norm, by role, for the block's adapted matrices."""
+    sizes = {}
+    for role, name in (("gate", ffn.gate), ("up", ffn.up), ("down", ffn.down)):
+        if name is None or (layer := _adapter_of(model, ffn, name)) is None:
+            continue
+        weight, update = _weight_and_update(layer, name)
+        if role != "down" and ffn.gate == ffn.up:
+            weight, update = (matrix.chunk(2, dim=-2)[role == "up"] for matrix in (weight, update))
+        sizes[role] = float(update.norm() / weight.norm())
+    return sizes
+
+
+def _adapter_of(model: Any, ffn: Ffn, name: str) -> Any:
+    if ffn.kind != "experts":
+        return layer if isinstance(layer := getattr(ffn.module, name), LoraLayer) else None
+    wrappers = (module for module in model.modules() if getattr(module, "parameter_name", None) == name)
+    return next((wrapper for wrapper in wrappers if wrapper.get_base_layer() is ffn.module), None)
+
+
+def _weight_and_update(layer: Any, name: str) -> tuple[Tensor, Tensor]:
+    """Both [..., d_out, d_in], in float32."""
+    base, adapter = layer.get_base_layer(), layer.active_adapters[0]
+    if hasattr(layer, "parameter_name"):
+        return getattr(base, name).float(), layer.get_delta_weight(adapter).float()
+    weight = dequantize_module_weight(base).float()
+    update = layer.lora_B[adapter].weight.float() @ layer.lora_A[adapter].weight.float() * layer.scaling[adapter]
+    weight = (weight.T if layer.fan_in_fan_out else weight).to(update.device)
+    if adapter in layer.lora_magnitude_vector:  # DoRA rescales each row of the sum
+        direction = torch.nn.functional.normalize(weight + update, dim=1)
+        update = layer.lora_magnitude_vector[adapter].weight[:, None] * direction - weight
+    return weight, update

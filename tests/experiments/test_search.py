@@ -1,0 +1,39 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lora_ffn.experiments.search import extra_steps, rank_rates
+
+
+def search(lrs, steps, loss):
+    reached = {}
+
+    def loss_at(lr, step):
+        reached[lr] = step
+        return loss(lr, step)
+
+    return rank_rates(lrs, steps, loss_at), reached
+
+
+def test_three_rates_cost_half_a_run_more_than_one():
+    ranked, reached = search([1, 2, 3], 60, lambda lr, step: abs(lr - 2.2))
+    assert ranked == [2, 3, 1]
+    assert reached == {1: 10, 2: 20, 3: 20}
+    assert extra_steps(3, 60) == 30
+
+
+def test_a_slow_starter_can_overtake():
+    assert search([1, 2, 3], 60, lambda lr, step: -lr if step == 10 else lr)[0][0] == 2
+
+
+def test_a_lone_rate_is_never_measured():
+    assert search([1], 60, None) == ([1], {})
+
+
+@given(st.lists(st.floats(0, 9) | st.just(math.inf), min_size=2, max_size=9), st.integers(1, 500))
+def test_steady_losses_are_ranked_in_order_at_the_announced_cost(losses, steps):
+    ranked, reached = search(range(len(losses)), steps, lambda lr, step: losses[lr])
+    assert [losses[lr] for lr in ranked] == sorted(losses)
+    assert sum(reached[lr] for lr in ranked[1:]) == extra_steps(len(losses), steps)
+    assert max(reached.values()) <= steps
