@@ -21,8 +21,15 @@ _EXPORTS = {
     "LoraFfnError": "errors",
     "STRATEGIES": "strategies",
     "TrainConfig": "config.train",
+    "preview_data": "reports.preview",
+    "parameter_report": "reports.parameters",
     "add_adapters": "model.adapters",
     "finetune": "training.finetune",
+    "load": "inference.load",
+    "evaluate": "inference.evaluate",
+    "generate": "inference.generate",
+    "merge": "inference.merge",
+    "export": "inference.export",
 }
 __all__ = list(_EXPORTS)
 
