@@ -49,16 +49,16 @@ def finetune(
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
     """
     named, loaded, rows, eval_rows = split_arguments(model, tokenizer, data, eval_data)
-    config = (config or TrainConfig()).replace(**named, **options)
+    asked = (config or TrainConfig()).replace(**named, **options)
     world = place(world or join_world(), loaded)
     display = Display(quiet or not world.is_main)
-    check_installed(config.report_to)
+    check_installed(asked.report_to)
 
     with ExitStack() as stack:
         # Only the main process touches the folder, so machines need no file system in common.
-        folder = world.from_main(lambda: stack.enter_context(claimed(config)))
-        earlier = world.from_main(lambda: read_run(folder) if config.resume and is_run(folder) else None)
-        config = (inherit(config, earlier) if earlier else config).replace(output=folder)
+        folder = world.from_main(lambda: stack.enter_context(claimed(asked)))
+        earlier = world.from_main(lambda: read_run(folder) if asked.resume and is_run(folder) else None)
+        config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
         job = plan_job(config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows)
         if earlier:
             check_same_run(folder, job.record(), earlier)
