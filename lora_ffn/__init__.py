@@ -2,7 +2,7 @@
 
 A package imports only from those above it:
 
-    config, strategies, formulas, runs, errors    options, names and the run record; no torch
+    config, strategies, formulas, runs, cards, errors    options, names and the run record; no torch
     data          files -> conversations -> token ids and labels -> prefix trees
     model         find the FFN, load a checkpoint, attach adapters
     engine        examples -> summed loss and gradients, plain and fast; memory estimates
@@ -10,6 +10,7 @@ A package imports only from those above it:
     training      the loop, checkpoints, the log
     experiments   compare strategies, activation statistics
     reports       parameter tables, data previews, plots, HTML
+    studies       compare and inspect: an experiment, then its reports
     cli           argument parsing and printing
 """
 
@@ -30,6 +31,8 @@ _EXPORTS = {
     "generate": "inference.generate",
     "merge": "inference.merge",
     "export": "inference.export",
+    "compare": "studies",
+    "inspect": "studies",
 }
 __all__ = list(_EXPORTS)
 
