@@ -134,3 +134,11 @@ def test_a_run_trained_on_nf4_is_scored_on_nf4(tiny_folder, rows, tmp_path):
     result = evaluate(tmp_path, data=data, metrics=["loss", "chrf"], dtype="float32")
     assert result.totals["loss"] == pytest.approx(trained.eval_loss, rel=1e-4)
     assert result.base.totals["loss"] == pytest.approx(trained.eval_loss_before, rel=1e-4)
+
+
+def test_a_bare_model_is_scored_by_the_fast_engine_and_stays_trainable(rows):
+    model, options = tiny_model(), {"prompt_column": "q", "completion_column": "a", "system": "Be brief."}
+    result = evaluate(model=model, tokenizer=tiny_tokenizer(), data=rows[:3], engine="fast", **options)
+    assert result.totals["loss"] == pytest.approx(stock_loss(model, rows[:3]), rel=1e-4)
+    assert result.base is None
+    assert all(parameter.requires_grad for parameter in model.parameters())
