@@ -27,7 +27,7 @@ def _argument(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
     default = None if info.is_required() else info.get_default(call_default_factory=True)
     hint = "(required)" if info.is_required() else "" if default in (None, []) else None
     marks: list[Any] = [tyro.conf.arg(name=flag(name)[2:], help=info.description, help_behavior_hint=hint)]
-    if dict in map(get_origin, (kind, *get_args(kind))):
+    if any(get_origin(member) is dict for member in (kind, *get_args(kind))):
         marks.append(_JSON)
     if name == "target":
         marks = [tyro.conf.arg(metavar="RUN", help=info.description, help_behavior_hint=hint), tyro.conf.Positional]
@@ -38,7 +38,7 @@ def parse(options: type[OptionsT], words: Sequence[str], program: str) -> Option
     """Options from the flags that were given, over those in the `--config` file."""
     config = FieldInfo(annotation=str, default=None, description="A YAML file of these options. Flags override it.")
     fields = [_argument(name, info) for name, info in {"config": config, **options.model_fields}.items()]
-    values = tyro.cli(
+    values: Any = tyro.cli(
         make_dataclass("Flags", fields),
         args=words,
         prog=program,

@@ -20,7 +20,7 @@ def _spelt_loosely(value: Any, annotation: Any) -> Any:
     if isinstance(value, list | tuple):
         return [fspath(item) if isinstance(item, PathLike) else item for item in value]
     value = fspath(value) if isinstance(value, PathLike) else value
-    takes_list = list in map(get_origin, (annotation, *get_args(annotation)))
+    takes_list = any(get_origin(kind) is list for kind in (annotation, *get_args(annotation)))
     return [value] if takes_list and isinstance(value, str | int | float) else value
 
 

@@ -29,8 +29,9 @@ def patched(patches: Iterable[Patch]) -> Iterator[None]:
     undo = []
     try:
         for owner, name, value in patches:
-            undo.append((vars(owner), name, vars(owner).get(name, absent)))
-            vars(owner)[name] = value
+            attributes = owner.__dict__
+            undo.append((attributes, name, attributes.get(name, absent)))
+            attributes[name] = value
         yield
     finally:
         for attributes, name, value in reversed(undo):

@@ -18,6 +18,7 @@ from lora_ffn.engine.head import Labels, cross_entropy
 from lora_ffn.engine.pointwise import fast_norm, fast_rotary
 from lora_ffn.engine.projection import Projection, is_frozen_linear, is_projection, project
 from lora_ffn.model.layout import Layout
+from lora_ffn.model.load import fixed_rope_length
 
 # A CPU's products gain little beyond this many tokens a pass, while memory grows and the caches overflow.
 CPU_PASS_TOKENS = 1024
@@ -37,17 +38,6 @@ def _has_dropout(model: nn.Module, config: Any) -> bool:
     return any(rates)
 
 
-def _fixed_rope_length(config: Any) -> int:
-    """Past this length dynamic and long RoPE change their frequencies, for every row of the pass."""
-    rope = getattr(config, "rope_parameters", None) or {}
-    lengths = [
-        rule.get("original_max_position_embeddings", config.max_position_embeddings)
-        for rule in (rope, *rope.values())
-        if isinstance(rule, dict) and rule.get("rope_type") in ("dynamic", "longrope")
-    ]
-    return min(lengths, default=sys.maxsize)
-
-
 class FastEngine(Engine):
     """With `trees` a pass is a prefix tree of many rows. Without, it is one row through the stock attention."""
 
@@ -57,7 +47,7 @@ class FastEngine(Engine):
         super().__init__(model, options)
         self.trees = trees
         self.dropout = _has_dropout(model, self.layout.config)
-        self.rope_length = _fixed_rope_length(self.layout.config)
+        self.rope_length = fixed_rope_length(self.layout.config)
         self.head = model.get_output_embeddings()
         if not is_frozen_linear(self.head):
             raise NotImplementedError("an output head that is not a frozen matrix")

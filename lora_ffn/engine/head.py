@@ -22,6 +22,7 @@ def chunk_rows(device: torch.device) -> int:
 class Labels:
     """A tree's labels on the device. A node where examples branch has several; duplicates are one pair."""
 
+    chunks: list[tuple[slice, slice]]  # rows and their pairs
     nodes: Tensor  # [rows] the nodes that predict something
     counts: Tensor  # [rows] how many labels each has
     rows: Tensor  # [pairs] the row of each distinct (node, target), ascending
@@ -29,7 +30,6 @@ class Labels:
     shares: Tensor  # [pairs] the pair's share of its row's labels
     pairs: Tensor  # [labels] each label's pair
     owners: Tensor  # [labels] each label's example
-    chunks: list[tuple[slice, slice]]  # rows and their pairs
 
     @classmethod
     def of(cls, tree: Tree, device: torch.device) -> "Labels":
@@ -40,7 +40,7 @@ class Labels:
         chunks = [(slice(a, b), slice(*np.searchsorted(rows, [a, b]))) for a, b in pairwise(edges)]
         shares = (repeats / counts[rows]).astype(np.float32)
         arrays = nodes, counts, rows, targets, shares, pairs, tree.owners
-        return cls(*(torch.from_numpy(array).to(device) for array in arrays), chunks)  # type: ignore[call-arg]
+        return cls(chunks, *(torch.from_numpy(array).to(device) for array in arrays))
 
 
 def _logit_rule(config: Any) -> tuple[float, float | None]:

@@ -124,7 +124,7 @@ def fit_passes(engine: Engine, longest: int, training: bool) -> EngineOptions:
     """The engine's options, with what the user left open chosen to fit the memory that the loaded model leaves."""
     options, device = engine.options, engine.device
     dtype = engine.model.get_input_embeddings().weight.dtype
-    room = 0.85 * free_memory(device) - 12 * sum(parameter.numel() for parameter in engine.trainable)
+    room = 0.85 * free_memory(device) - (12 * sum(p.numel() for p in engine.trainable) if training else 0)
 
     def fits(tokens: int, checkpointing: bool) -> bool:
         plain = engine.name == "plain"

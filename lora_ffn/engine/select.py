@@ -1,6 +1,7 @@
 """Choose the engine, the micro-batch size and activation checkpointing for a model."""
 
 import logging
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -26,7 +27,10 @@ def open_engine(
     plain = PlainEngine(model, options)
     engine: Engine = plain
     if options.engine != "plain":
-        with nonzero_updates(model):
+        with nonzero_updates(model), ExitStack() as thaw:
+            # The fast routines have no gradient for base weights, which matters only in training.
+            for parameter in () if training else plain.trainable:
+                thaw.callback(parameter.requires_grad_(False).requires_grad_, True)
             engine = _probed(plain, options, training, plain.sharded or (training and together))
     engine.options = fit_passes(engine, longest, training)
     return engine

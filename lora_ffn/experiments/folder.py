@@ -8,8 +8,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.study import StudyConfig
@@ -18,8 +16,8 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
-from lora_ffn.training.folder import LOCK, RUNS
-from lora_ffn.training.storage import publishing, remove, writing
+from lora_ffn.training.folder import RUNS, locked
+from lora_ffn.training.storage import publishing, remove
 
 FORMAT_VERSION = 1
 STUDY = "study.json"
@@ -78,22 +76,13 @@ def describe(
 @contextmanager
 def claimed(folder: Path, config: StudyConfig, record: StudyRecord) -> Iterator[None]:
     """Hold the folder against other studies, and write the record."""
-    lock = FileLock(folder / LOCK, timeout=0)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except Timeout:
-            raise LoraFfnError(f"Another run is writing to {folder}. Let it end, or choose another --output.") from None
-    try:
+    with locked(folder):
         _check_vacant(folder, config)
         for name in _PRODUCTS if config.overwrite else ():
             remove(folder / name)
         with publishing(folder) as stage:
             (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
         yield
-    finally:
-        lock.release()
 
 
 def check_same_base(folder: Path, record: RunRecord) -> None:

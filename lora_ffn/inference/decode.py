@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 import transformers
-from peft import PeftModel
 from torch import Tensor, nn
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.inference import SamplingOptions
+from lora_ffn.data.tokens import shared_length
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.cache import PADDING, SharedCache, Unsupported
 from lora_ffn.model.hardware import free_memory
-from lora_ffn.model.load import context_length
+from lora_ffn.model.layout import bare_model
+from lora_ffn.model.load import context_length, fixed_rope_length
 
 Prompt = tuple[int, ...]
 Progress = Callable[[str], Any]  # receives a line that says how far the work is
@@ -71,7 +72,7 @@ def complete(
 
     Under greedy decoding equal prompts are generated once. `streamer` is a transformers streamer, for one prompt.
     """
-    bare = model.get_base_model() if isinstance(model, PeftModel) else model
+    bare = bare_model(model)
     done = 0
 
     def report(finished: int) -> None:
@@ -96,7 +97,7 @@ def complete(
     distinct = sorted(set(keys))
     ordered = [row for row, _ in distinct]
     longest = max(len(row) + rules.limit(row) for row in ordered)
-    fixed_rope = longest <= _rope_changes_after(bare)
+    fixed_rope = longest <= fixed_rope_length(bare.config)
 
     report(0)
     replies = None
@@ -135,20 +136,6 @@ def _decoding(model: PreTrainedModel, seed: int | None) -> Iterator[None]:
             module.training = training
 
 
-def _rope_changes_after(model: PreTrainedModel) -> float:
-    """Dynamic and long RoPE follow the largest position in a pass, so past this length rows affect each other."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    return min(
-        (
-            kind.get("original_max_position_embeddings") or config.max_position_embeddings
-            for kind in (rope, *rope.values())
-            if isinstance(kind, dict) and kind.get("rope_type") in ("dynamic", "longrope")
-        ),
-        default=float("inf"),
-    )
-
-
 def _rows_that_fit(model: PreTrainedModel, tokens: int) -> int:
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
@@ -160,8 +147,7 @@ def _rows_that_fit(model: PreTrainedModel, tokens: int) -> int:
 
 def _common(first: Prompt, second: Prompt) -> int:
     """The length of the prefix that two prompts can share. Each keeps its last token, whose logits are needed."""
-    pairs = zip(first[:-1], second[:-1], strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    return shared_length(first[:-1], second[:-1])
 
 
 def _batches(prompts: list[Prompt], size: int) -> Iterator[tuple[list[Prompt], int]]:

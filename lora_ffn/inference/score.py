@@ -4,8 +4,7 @@ import json
 import math
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any, get_args
@@ -117,22 +116,10 @@ def score(
         tasks = _tasks(chat, corpus, conversations, units)
         tallies, predictions = _score_replies(model, chat, tasks, on_replies, pattern, options, progress)
     if "loss" in named:
-        with _frozen_base(model):
-            if not isinstance(engine, Engine):
-                longest = corpus.select(rows).longest
-                engine = open_engine(model, engine or EngineOptions(), longest=longest, training=False)
-            tallies["loss"] = _loss(engine, corpus, rows, units, progress)
+        if not isinstance(engine, Engine):
+            engine = open_engine(model, engine or EngineOptions(), longest=corpus.select(rows).longest, training=False)
+        tallies["loss"] = _loss(engine, corpus, rows, units, progress)
     return Scores(len(rows), {name: tallies[name] for name in named}, predictions)
-
-
-@contextmanager
-def _frozen_base(model: nn.Module) -> Iterator[None]:
-    """The fast engine serves frozen base weights only, and a bare model's are trainable."""
-    with ExitStack() as undo:
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad and "lora_" not in name:
-                undo.callback(parameter.requires_grad_(False).requires_grad_, True)
-        yield
 
 
 def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], progress: Progress) -> Tally:

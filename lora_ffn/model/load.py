@@ -68,6 +68,18 @@ def context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def fixed_rope_length(config: PreTrainedConfig) -> float:
+    """Dynamic and long RoPE follow the largest position in a pass, so past this length rows affect each other."""
+    config = config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    lengths = [
+        rule.get("original_max_position_embeddings") or config.max_position_embeddings
+        for rule in (rope, *rope.values())
+        if isinstance(rule, dict) and rule.get("rope_type") in ("dynamic", "longrope")
+    ]
+    return min(lengths, default=float("inf"))
+
+
 def is_quantized(options: ModelOptions, config: PreTrainedConfig) -> bool:
     """Whether the weights will be held in 4 bits, on request or because they were saved so."""
     return options.quantize is not None or bool(_saved_quantization(config).get("load_in_4bit"))

@@ -11,8 +11,7 @@ BYTES_PER_PARAMETER = 16  # float32: the weight, its gradient and AdamW's two mo
 
 
 def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
-    metrics = list(result.recommended.scores)
-    return [
+    rows = [
         {
             "variant": variant.name,
             "strategy": variant.strategy,
@@ -25,7 +24,6 @@ def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
             "steps": len(trial.log),
             "trainable": variant.trainable,
             "formula": variant.formula,
-            **{name: trial.scores.get(name) for name in metrics},
             "choosing_loss": trial.choosing_loss.get(max(trial.choosing_loss, default=0)),
             "train_seconds": trial.train_seconds,
             "choose_seconds": trial.choose_seconds,
@@ -37,6 +35,13 @@ def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
         }
         for variant in result.variants
         for trial in variant.trials
+    ]
+    trials = [trial for variant in result.variants for trial in variant.trials]
+    # A user's metric may be called "rank" too.
+    columns = {name: f"{name}_score" if name in rows[0] else name for name in result.recommended.scores}
+    return [
+        row | {column: trial.scores.get(name) for name, column in columns.items()}
+        for row, trial in zip(rows, trials, strict=True)
     ]
 
 

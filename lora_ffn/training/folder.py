@@ -4,7 +4,7 @@ import copy
 import re
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
@@ -36,6 +36,17 @@ PRODUCTS = (
 )
 
 
+def locked(folder: Path) -> AbstractContextManager[object]:
+    """Create `folder`, check that it is writable, and hold it against other runs until the `with` block ends."""
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        try:
+            return FileLock(folder / LOCK, timeout=0).acquire()
+        except Timeout:
+            raise LoraFfnError(f"Another run is writing to {folder}. Let it end, or choose another --output.") from None
+
+
 @contextmanager
 def claimed(config: TrainConfig) -> Iterator[Path]:
     """Hold the run's folder against other runs. A new one that is still empty afterwards is removed again."""
@@ -43,19 +54,12 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
         raise LoraFfnError("--resume continues a run and --overwrite replaces it. Pass only one of them.")
     folder = Path(config.output).expanduser() if config.output else _default_folder(config)
     new = not (config.output and folder.exists())
-    lock = FileLock(folder / LOCK, timeout=0)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-        try:
-            lock.acquire()
-        except Timeout:
-            raise LoraFfnError(f"Another run is writing to {folder}. Let it end, or choose another --output.") from None
+    lock = locked(folder)
     try:
-        _check_vacant(folder, config)
-        yield folder
+        with lock:
+            _check_vacant(folder, config)
+            yield folder
     finally:
-        lock.release()
         if new and {path.name for path in folder.glob("*")} <= {LOCK}:
             with suppress(OSError):
                 (folder / LOCK).unlink(missing_ok=True)

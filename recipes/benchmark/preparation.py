@@ -1,7 +1,7 @@
 """Time the preparation of synthetic chats: lora_ffn cold, lora_ffn from its cache, and TRL's SFTTrainer.
 
-    python recipes/benchmark_data.py --rows 100000
-    python recipes/benchmark_data.py --rows 1000000 --no-trl
+    python recipes/benchmark/preparation.py --rows 100000
+    python recipes/benchmark/preparation.py --rows 1000000 --no-trl
 
 Each runs in a process of its own, from the JSONL file to labelled tokens on disk, with imports and the loading of
 the tokenizer left out of the time. Peak memory is that of the whole process. It needs the benchmark extra.
@@ -64,21 +64,13 @@ def trl(tokenizer: Any, path: Path) -> tuple[float, int]:
     return seconds, sum(len(labels) - labels.count(-100) for batch in batches for labels in batch["labels"])
 
 
-def peak_megabytes() -> int:
-    import psutil
-
-    if psutil.WINDOWS:
-        return psutil.Process().memory_info().peak_wset // 2**20  # type: ignore[attr-defined]
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // (2**20 if psutil.MACOS else 2**10)
-
-
 def measure(peer: Callable[[Any, Path], tuple[float, int]], model: str, path: Path) -> dict[str, float]:
     from transformers import AutoTokenizer
 
+    from lora_ffn.model.hardware import peak_memory
+
     seconds, learned = peer(AutoTokenizer.from_pretrained(model), path)
-    return {"seconds": round(seconds, 2), "peak_mb": peak_megabytes(), "learned_tokens": learned}
+    return {"seconds": round(seconds, 2), "peak_mb": peak_memory("cpu") // 2**20, "learned_tokens": learned}
 
 
 def main() -> None:

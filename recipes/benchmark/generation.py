@@ -1,6 +1,6 @@
 """Time lora_ffn's generation against batched `model.generate`, on the same PEFT model and rows, and compare replies.
 
-python recipes/benchmark_generate.py RUN --data test.csv --rows 128
+python recipes/benchmark/generation.py RUN --data test.csv --rows 128
 """
 
 import argparse
