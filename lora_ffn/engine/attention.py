@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
-from transformers import AttentionInterface
+from transformers import AttentionInterface, AttentionMaskInterface
 
 from lora_ffn.data.tree import Tree
 from lora_ffn.engine.blocks import Block, cut_blocks
@@ -72,6 +73,8 @@ class _BlockAttention(torch.autograd.Function):
         return dquery.mul_(ctx.scale), dkey.to(key.dtype), dvalue.to(value.dtype), None, None, None
 
 
+# Not cuDNN's kernel, which builds a plan for each new shape: few blocks share one.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], **options: Any) -> Tensor:
     """One call of PyTorch's fused kernel a block. [heads, nodes, width] -> [nodes, heads, width]"""
     group = len(query) // len(key)
@@ -122,12 +125,9 @@ class TreeAttention:
         return _BlockAttention.apply(grouped, key, value, blocks, scale, softcap).flatten(1, 2).to(dtype)
 
 
-def _window(module: Any) -> int | None:
-    """The window of a layer whose family puts it in the mask instead of passing it on."""
-    kinds = getattr(module.config, "layer_types", None)
-    if kinds and kinds[module.layer_idx] != "sliding_attention":
-        return None
-    return getattr(module.config, "sliding_window", None)
+def _window(*, local_size: int | None = None, **others: Any) -> int | None:
+    """Stands in for a layer's mask. Only the mask is sure of the window: a config may name one that is never used."""
+    return local_size
 
 
 def _attend(
@@ -135,7 +135,7 @@ def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | int | None,
     *,
     tree_attention: TreeAttention,
     scaling: float | None = None,
@@ -143,13 +143,12 @@ def _attend(
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    if attention_mask is not None or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
+    if isinstance(attention_mask, Tensor) or any(others.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("attention with its own mask, bias or sinks")
-    window = others["sliding_window"] if "sliding_window" in others else _window(module)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return tree_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, window, softcap, dropout)[
-        None
-    ], None
+    output = tree_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, attention_mask, softcap, dropout)
+    return output[None], None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)
+AttentionMaskInterface.register(IMPLEMENTATION, _window)

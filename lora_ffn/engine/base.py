@@ -74,7 +74,8 @@ class Engine(ABC):
         layers = [(layer, "forward", partial(self._layer, layer.forward)) for layer in self.layout.layers]
         batches = self._micro_batches(examples, training)
         losses = [torch.zeros(0, device=self.device)]
-        with patched([*modes, *layers]), torch.set_grad_enabled(scale is not None):
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with patched([*modes, *layers]), torch.set_grad_enabled(scale is not None), no_autocast:
             fillers = self._most_passes(len(batches)) - len(batches)
             losses += [self._pass([examples[i] for i in batch], scale, training) for batch in batches]
             for _ in range(fillers):
@@ -98,13 +99,13 @@ class Engine(ABC):
         dist.all_reduce(count, dist.ReduceOp.MAX)
         return int(count)
 
-    def _layer(self, forward: Callable[..., Any], hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _layer(self, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.poll()
-        if hidden.requires_grad:
-            hidden.register_hook(lambda _: self.poll())
+        if hidden_states.requires_grad:
+            hidden_states.register_hook(lambda _: self.poll())
         if self.options.activation_checkpointing == "on" and torch.is_grad_enabled():
-            return checkpoint(partial(forward, **kwargs), hidden, *args, use_reentrant=False)
-        return forward(hidden, *args, **kwargs)
+            return checkpoint(partial(forward, **kwargs), hidden_states, *args, use_reentrant=False)
+        return forward(hidden_states, *args, **kwargs)
 
     def _run_in_memory(self, examples: Sequence[Example], scale: float | None) -> Tensor:
         while True:

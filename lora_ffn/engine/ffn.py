@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ffn.engine.base import patched
+from lora_ffn.engine.pointwise import noise
 from lora_ffn.engine.projection import Projection, is_projection
 from lora_ffn.model.layout import Ffn
 
@@ -16,7 +18,24 @@ def _matrices(ffn: Ffn) -> list[nn.Module]:
 
 
 def is_fusable(ffn: Ffn) -> bool:
-    return ffn.kind in ("gated", "fused") and all(map(is_projection, _matrices(ffn)))
+    return ffn.kind in ("gated", "fused") and all(map(is_projection, _matrices(ffn))) and _is_only_a_gate(ffn)
+
+
+def _is_only_a_gate(ffn: Ffn) -> bool:
+    """Whether the block's own forward pass does nothing between its matrices but act(gate) ⊙ up.
+
+    The probe would miss dropout, and a clamp that its few tokens do not reach. So the block runs in training mode,
+    with stand-ins for its matrices that give large values.
+    """
+    x, (gate, up) = noise(1, 4, ffn.d_model), 100 * noise(2, ffn.d_ff)
+    weights = {ffn.gate: torch.cat([gate, up])} if ffn.kind == "fused" else {ffn.gate: gate, ffn.up: up}
+    inward = [(ffn.module, str(name), lambda x, w=w: x[..., :1] * w) for name, w in weights.items()]
+    modes = [(module, "training", True) for module in ffn.module.modules()]
+    try:
+        with patched([*inward, (ffn.module, ffn.down, lambda hidden: hidden), *modes]):
+            return torch.allclose(ffn.module.forward(x), ffn.act(x[..., :1] * gate) * (x[..., :1] * up))
+    except (RuntimeError, TypeError, AttributeError):  # it has further weights or arguments
+        return False
 
 
 def _gate_and_up(outputs: list[Tensor]) -> tuple[Tensor, ...]:

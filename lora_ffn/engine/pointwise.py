@@ -34,7 +34,7 @@ def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
     return _RmsNorm.apply(x, weight.float() + offset, eps)
 
 
-def _sample(*shape: int) -> Tensor:
+def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
 
 
@@ -44,7 +44,7 @@ def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     if not type(module).__name__.endswith("RMSNorm") or eps is None or frozen != ["weight"] or module.weight.ndim != 1:
         return None
-    x, weight = _sample(2, len(module.weight)), _sample(len(module.weight))
+    x, weight = noise(2, len(module.weight)), noise(len(module.weight))
     expected = torch.func.functional_call(module, {"weight": weight}, x)
     for offset in (0, 1):
         if torch.allclose(_rms_norm(x, weight, offset, eps), expected, atol=1e-5):
@@ -83,7 +83,7 @@ def fast_rotary(stock: Callable[..., Any]) -> Callable[..., Any] | None:
         query, key, cos, sin = args
         return tuple(_Rotate.apply(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (query, key))
 
-    sample = _sample(1, 2, 3, 8), _sample(1, 1, 3, 8), _sample(1, 3, 8), _sample(1, 3, 8).flip(1)
+    sample = noise(1, 2, 3, 8), noise(1, 1, 3, 8), noise(1, 3, 8), noise(1, 3, 8).flip(1)
     try:
         same = torch.allclose(torch.cat(stock(*sample), 1), torch.cat(rotate(*sample), 1), atol=1e-5)
     except (TypeError, RuntimeError, IndexError):  # another signature or other shapes

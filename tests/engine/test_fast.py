@@ -113,3 +113,26 @@ def test_bfloat16_stays_near_float32(monkeypatch, native):
     engine = fast(tiny_model().bfloat16(), "full")
     assert_matches_stock(engine, branching_rows(), tolerance=0.05, reference=copy.deepcopy(engine.model).float())
     products.compute_dtype.cache_clear()
+
+
+@pytest.mark.parametrize("family", ["llama", "olmoe", "phimoe"])
+def test_a_window_counts_only_where_the_model_applies_it(family):
+    """Checkpoints converted from Mistral keep a `sliding_window` that their new family may not use."""
+    engine = fast(tiny_model(family, sliding_window=10, num_experts=4, num_local_experts=4, num_experts_per_tok=2))
+    assert engine.trees
+    assert_matches_stock(engine, branching_rows())
+
+
+def test_an_ffn_that_clamps_large_values_is_not_fused():
+    model = tiny_model()
+    mlp = model.model.layers[1].mlp
+    mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x).clamp(max=7)) * mlp.up_proj(x))
+    assert [ffn.layer for ffn in fast(model).fused] == [0]
+
+
+def test_an_ffn_keeps_its_own_dropout():
+    model = tiny_model("seed_oss", head_dim=8, attention_dropout=0.0, residual_dropout=0.5)
+    for layer in model.model.layers:
+        layer.self_attn.residual_dropout = 0.0
+    first, second = fast(model).backward([reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
+    assert first != second

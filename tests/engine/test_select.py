@@ -13,16 +13,14 @@ def engine_for(model=None, **options):
     return open_engine(model, EngineOptions(**options), longest=64)
 
 
-def with_unusual_ffn():
+def with_unusual_head():
     model = tiny_model()
-    for layer in model.model.layers:
-        mlp = layer.mlp
-        mlp.forward = lambda x, mlp=mlp: 3 * mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: 3 * logits)
     return model
 
 
 def test_auto_falls_back_to_the_plain_engine_in_one_line(caplog):
-    engine = engine_for(with_unusual_ffn())
+    engine = engine_for(with_unusual_head())
     assert engine.options.engine == "plain"
     [notice] = caplog.messages
     assert "plain engine" in notice and "\n" not in notice
@@ -31,7 +29,7 @@ def test_auto_falls_back_to_the_plain_engine_in_one_line(caplog):
 
 def test_fast_fails_rather_than_train_something_else():
     with pytest.raises(LoraFfnError, match="--engine plain"):
-        engine_for(with_unusual_ffn(), engine="fast")
+        engine_for(with_unusual_head(), engine="fast")
 
 
 def test_the_probe_and_a_step_leave_no_trace():
@@ -85,3 +83,21 @@ def test_a_rank_without_rows_gets_zero_gradients():
     engine.backward(branching_rows(), 1.0)
     assert len(engine.backward([], 1.0)) == 0
     assert not any(parameter.grad.any() for parameter in engine.trainable)
+
+
+@pytest.mark.parametrize("name", ["fast", "plain"])
+@pytest.mark.parametrize("setting", [torch.no_grad, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_the_callers_autocast_and_no_grad_change_nothing(name, setting):
+    rows, outside = branching_rows(), engine_for(engine=name)
+    with setting():
+        inside = engine_for(engine=name)
+        losses = inside.backward(rows, 1.0)
+    assert torch.equal(losses, outside.backward(rows, 1.0))
+    assert all(torch.equal(a.grad, b.grad) for a, b in zip(inside.trainable, outside.trainable, strict=True))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_model_with_its_own_checkpointing_gets_the_same_gradients(reentrant):
+    model = tiny_model()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert_matches_stock(engine_for(model), branching_rows())
