@@ -20,11 +20,10 @@ from lora_ffn.experiments.progress import Progress
 from lora_ffn.experiments.results import StudyResult, caveats, collect
 from lora_ffn.experiments.runner import base_loader, run_trials
 from lora_ffn.experiments.trials import Bench
-from lora_ffn.experiments.variants import Given, Variant, plan_variants
-from lora_ffn.inference.answers import answer_pattern
-from lora_ffn.inference.evaluate import rows_or_paths
+from lora_ffn.experiments.variants import Given, plan_variants
 from lora_ffn.inference.load import settled
-from lora_ffn.inference.score import Metric, metric_names
+from lora_ffn.inference.rows import rows_or_paths
+from lora_ffn.inference.score import Metric, check_replies, requested_metrics
 from lora_ffn.reports.activations import draw_activity
 from lora_ffn.reports.study import show_study, write_study
 from lora_ffn.training.arguments import place, split_arguments
@@ -53,13 +52,15 @@ def compare(
     options |= paths
     stated = config.model_dump(include=set(StudyConfig.model_fields), exclude_unset=True) if config else {}
     config = StudyConfig(**stated | options)
-    named = _metrics(config, metrics)
+    # The first decides. The loss costs little, so it is always among them.
+    named = requested_metrics(config.metrics if metrics is None else metrics, config.extract) | {"loss": "loss"}
     world = place(join_world(), loaded)
 
     folder, earlier = world.from_main(partial(locate, config))
     first_seed = earlier.first_seed if earlier else config.all_seeds[0]
     variants = plan_variants(config, first_seed, given, World(world.device), notify=world.is_main)
-    _check_replies(variants, list(named))
+    if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
+        check_replies([variants[0].scoring.conversation(row) for row in range(len(variants[0].scoring))])
     record = describe(config, variants, list(named), first_seed, earlier)
     progress = Progress(Display(quiet or not world.is_main), folder, variants, first_seed, config.all_seeds, world.size)
     progress.plan(list(named))
@@ -112,19 +113,3 @@ def inspect(
         picture.parent.mkdir(parents=True, exist_ok=True)
         draw_activity(result, picture)
     return result
-
-
-def _metrics(config: StudyConfig, metrics: Metric | Sequence[Metric] | None) -> dict[str, Metric]:
-    """By name, the deciding one first. The loss costs little, so it is always among them."""
-    metrics = config.metrics if metrics is None else metrics
-    named = metric_names([metrics] if isinstance(metrics, str) or callable(metrics) else metrics) | {"loss": "loss"}
-    if answer_pattern(config.extract) and "exact_match" not in named:
-        raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
-    return named
-
-
-def _check_replies(variants: list[Variant], metrics: list[str]) -> None:
-    """Scoring would find this out only after a trial has been trained."""
-    rows = variants[0].scoring
-    if metrics != ["loss"] and any(rows.conversation(row).text is not None for row in range(len(rows))):
-        raise LoraFfnError("Plain text has no replies to compare with. Score it with --metrics loss.")

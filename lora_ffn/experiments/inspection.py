@@ -10,10 +10,9 @@ from peft import PeftModel
 
 from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.experiments.neurons import Activity, measure_activity, update_sizes
-from lora_ffn.inference.load import Loaded, find_target, opened
+from lora_ffn.inference.load import find_target, opened
 from lora_ffn.inference.rows import read_rows
 from lora_ffn.model.layout import find_layout
-from lora_ffn.model.load import context_length, load_config
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,7 @@ class Inspection:
 
 def measure(config: InspectConfig, model: Any, tokenizer: Any, rows: Any) -> Inspection:
     target = find_target(config, model, tokenizer)
-    given = model.model if isinstance(model, Loaded) else model
-    corpus, _ = read_rows(target, config, rows, context_length(given.config if given else load_config(target.base)))
+    corpus, _ = read_rows(target, config, rows)
     drawn = random.Random(config.seed).sample(range(len(corpus)), min(config.limit, len(corpus)))
     examples = [example for row in drawn for example in corpus[row]]
 

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from lora_ffn.model.layout import layer_config
+
 PADDING = -1  # the position of a slot that holds no token
 _GROWTH = 64  # slots added at a time, so that a step writes one slot instead of copying the cache
 _PASS_TOKENS = 4096
@@ -71,8 +73,9 @@ class SharedCache:
         """Appends tokens [rows, n], padded on the left, and returns the logits after the last [rows, vocabulary]."""
         rows, count = ids.shape
         config = self.model.config.get_text_config()
+        heads = layer_config(config, 0).num_attention_heads
         slots = self.length + count + (self.prefix.length if self.prefix else 0)
-        step = max(1, min(_PASS_TOKENS, _PASS_SCORES // (config.num_attention_heads * slots)) // rows)
+        step = max(1, min(_PASS_TOKENS, _PASS_SCORES // (heads * slots)) // rows)
         stock, config._attn_implementation = config._attn_implementation, "lora_ffn_shared_cache"
         try:
             for start in range(0, count, step):
@@ -161,7 +164,8 @@ def _attention(
     if shared_cache is None or extras or not getattr(module, "is_causal", True):
         raise Unsupported
     scaled = query.float() * (scaling or query.shape[-1] ** -0.5)
-    return shared_cache.attend(scaled, key.float(), value.float(), sliding_window, softcap).to(query.dtype), None
+    output = shared_cache.attend(scaled, key.float(), value.float(), sliding_window, softcap)
+    return output.to(query.dtype).contiguous(), None
 
 
 AttentionInterface.register("lora_ffn_shared_cache", _attention)

@@ -14,6 +14,7 @@ from transformers.utils import cached_file
 
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.identity import FIRST_VALUES
 from lora_ffn.model.load import empty_model
 from lora_ffn.model.plan import plan_adapters
 from lora_ffn.model.saved import WEIGHTS
@@ -55,6 +56,10 @@ class Checkpoint:
         # Opened for each tensor, because pages that were read stay resident for as long as the file is mapped.
         with safe_open(self.files[key], "pt") as file:
             return file.get_tensor(key).clone()
+
+    def first_values(self, key: str) -> torch.Tensor:
+        with safe_open(self.files[key], "pt") as file:
+            return file.get_tensor(key).flatten()[:FIRST_VALUES].clone()
 
 
 def adapter_layers(folder: str, base: ModelOptions) -> tuple[PreTrainedModel, dict[str, Any]]:

@@ -16,7 +16,7 @@ from lora_ffn.data.tokens import shared_length
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.cache import PADDING, SharedCache, Unsupported
 from lora_ffn.model.hardware import free_memory
-from lora_ffn.model.layout import bare_model
+from lora_ffn.model.layout import attention_widths, bare_model
 from lora_ffn.model.load import context_length, fixed_rope_length
 
 Prompt = tuple[int, ...]
@@ -101,7 +101,7 @@ def complete(
 
     report(0)
     replies = None
-    with _decoding(bare, sampling.seed):
+    with _decoding(bare, sampling.seed), torch.autocast(bare.device.type, enabled=False):
         if len(ordered) > 1 and fixed_rope:
             with suppress(Unsupported):
                 size = batch_size or _rows_that_fit(bare, longest - _common(ordered[0], ordered[-1]))
@@ -138,10 +138,8 @@ def _decoding(model: PreTrainedModel, seed: int | None) -> Iterator[None]:
 
 def _rows_that_fit(model: PreTrainedModel, tokens: int) -> int:
     config = model.config.get_text_config()
-    heads = getattr(config, "num_attention_heads", 1)
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = (getattr(config, "num_key_value_heads", None) or heads) * head_size
-    row_bytes = 4 * (2 * config.num_hidden_layers * width * tokens + 4 * config.vocab_size)
+    width = sum(attention_widths(config, layer)[1] for layer in range(config.num_hidden_layers))
+    row_bytes = 4 * (2 * width * tokens + 4 * config.vocab_size)
     return max(1, min(_MAX_ROWS, free_memory(model.device) // 3 // row_bytes))
 
 

@@ -10,13 +10,11 @@ from peft import PeftModel
 
 from lora_ffn.config.inference import EvalConfig
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inference.answers import answer_pattern
 from lora_ffn.inference.decode import Progress, unreported
-from lora_ffn.inference.load import Loaded, find_target, opened, settled
+from lora_ffn.inference.load import find_target, opened, settled
 from lora_ffn.inference.outputs import check_table, write_table
 from lora_ffn.inference.rows import read_rows, rows_or_paths
-from lora_ffn.inference.score import Metric, Scores, check_replies, metric_names, score
-from lora_ffn.model.load import context_length, load_config
+from lora_ffn.inference.score import Metric, Scores, check_replies, requested_metrics, score
 
 
 @dataclass(frozen=True)
@@ -76,21 +74,15 @@ def evaluate(
     """
     rows, options = rows_or_paths(data, options)
     config, model = settled(EvalConfig, target, model, options)
-    metrics = config.metrics if metrics is None else metrics
-    metrics = [metrics] if isinstance(metrics, str) or callable(metrics) else list(metrics)
-    generates = list(metric_names(metrics)) != ["loss"]
-    if answer_pattern(config.extract) and "exact_match" not in metrics:
-        raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
+    named = requested_metrics(config.metrics if metrics is None else metrics, config.extract)
+    metrics, generates = list(named.values()), list(named) != ["loss"]
     if config.predictions:
         if not generates:
             raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
         check_table(config.predictions, "--predictions", config.overwrite, config.data)
 
     found = find_target(config, model, tokenizer)
-    given = model.model if isinstance(model, Loaded) else model
-    corpus, left_out = read_rows(
-        found, config, rows, context_length(given.config if given else load_config(found.base))
-    )
+    corpus, left_out = read_rows(found, config, rows)
     if generates:
         check_replies([corpus.conversation(0)])
     with opened(found, model) as loaded:

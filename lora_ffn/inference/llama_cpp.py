@@ -1,5 +1,6 @@
 """An adapter as a GGUF file, which llama.cpp and Ollama apply to a base GGUF."""
 
+from contextlib import closing
 from pathlib import Path
 
 import gguf
@@ -62,10 +63,10 @@ def write_gguf(run: str, base: ModelOptions, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.touch(exist_ok=False)
     try:
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        with closing(writer):  # first, because Windows cannot remove an open file
+            writer.write_header_to_file(path)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
     except BaseException:
         path.unlink()
         raise

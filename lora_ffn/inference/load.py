@@ -1,14 +1,17 @@
 """From the name of a run or a model to a model that is ready to answer."""
 
 import json
+import logging
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
 from typing import Any, TypeVar
 
-from peft import PeftModel
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.base import Options
@@ -17,8 +20,9 @@ from lora_ffn.config.inference import BaseOptions, TargetOptions
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.data.chat import ChatFormat
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.adapters import adapted, add_adapters
-from lora_ffn.model.load import load_config, load_model, load_tokenizer
+from lora_ffn.model.adapters import adapted, add_adapters, snapshot
+from lora_ffn.model.identity import is_another_base
+from lora_ffn.model.load import context_length, load_config, load_model, load_tokenizer
 from lora_ffn.model.saved import WEIGHTS
 from lora_ffn.runs import RunRecord, is_run, read_run
 
@@ -45,6 +49,10 @@ class Target:
     record: RunRecord | None
     tokenizer: PreTrainedTokenizerBase
     format: FormatOptions
+    context: int | None
+    """The model's context length."""
+    base_named: bool
+    """The caller chose the base, by name or as a loaded model."""
 
 
 @dataclass(frozen=True)
@@ -58,9 +66,14 @@ class Loaded:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         return self.chat.tokenizer
 
-    def base(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def base(self) -> Iterator[None]:
         """Switches the adapter off for the length of a `with` block."""
-        return self.model.disable_adapter() if isinstance(self.model, PeftModel) else nullcontext()
+        with ExitStack() as undo:
+            if isinstance(self.model, PeftModel):
+                undo.callback(snapshot(self.model))  # switching it on again makes a frozen adapter trainable
+                undo.enter_context(self.model.disable_adapter())
+            yield
 
 
 def settled(kind: type[OptionsT], first: Any, model: Any, options: dict[str, Any]) -> tuple[OptionsT, Any]:
@@ -90,10 +103,14 @@ def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions
             f"{folder} has no {WEIGHTS}, so its training has not finished. Continue it with --resume, or name one of "
             f"the folders in {Path(folder, 'checkpoints')}."
         )
-    name, revision = record.base["name"], record.base["revision"]
+    return record, _base(options, record.base["name"], record.base["revision"])
+
+
+def _base(options: BaseOptions, name: str, revision: str | None) -> ModelOptions:
+    """The base that an adapter names, unless the options name another."""
     if options.model:
         name, revision = options.model, None
-    return record, part(ModelOptions, options, model=name, revision=options.revision or revision)
+    return part(ModelOptions, options, model=name, revision=options.revision or revision)
 
 
 def check_base(base: ModelOptions, folder: str) -> None:
@@ -103,11 +120,20 @@ def check_base(base: ModelOptions, folder: str) -> None:
         raise LoraFfnError(f"The base of {folder} does not load. If it has moved, pass --model. {error}") from None
 
 
+def report_other_base(folder: str, name: str, named: bool) -> None:
+    """An adapter on other weights gives other answers, so that takes a caller who names those weights."""
+    problem = f"The weights of {name or 'this model'} are not those that {folder} was trained on."
+    if not named:
+        raise LoraFfnError(f"{problem} Pass the original as --model, or this one to use it anyway.")
+    logging.getLogger(__name__).warning(problem)
+
+
 def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None) -> Target:
     """With a loaded `model`, a run still supplies its tokenizer, its format and, to a bare model, its adapter."""
     name, record, adapter, remembered = options.target, None, None, {}
     if isinstance(model, Loaded):
         tokenizer, record, remembered = tokenizer or model.tokenizer, model.record, model.chat.options.model_dump()
+        model = model.model
     if name and is_run(name):
         record, base = find_run(name, options)
         adapter, remembered = name, record.format
@@ -115,7 +141,7 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             base = base.replace(quantize=record.settings.get("quantize"))
         if model is None:
             check_base(base, name)
-        tokenizer = tokenizer or run_tokenizer(name, base)
+        tokenizer = run_tokenizer(name, base)
     elif model is not None:
         if name:
             raise LoraFfnError(f"{name} is not a run folder, and a loaded model was passed too. Pass one of them.")
@@ -123,11 +149,10 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
         base = ModelOptions()
     elif name and Path(name, "adapter_config.json").is_file():
-        adapter = name
-        base_name = (
-            options.model or json.loads(Path(name, "adapter_config.json").read_bytes())["base_model_name_or_path"]
-        )
-        base = part(ModelOptions, options, model=base_name)
+        adapter, saved = name, json.loads(Path(name, "adapter_config.json").read_bytes())
+        base = _base(options, saved.get("base_model_name_or_path") or "", saved.get("revision"))
+        if tokenizer is None and Path(name, "tokenizer_config.json").is_file():
+            tokenizer = run_tokenizer(name, base)
     elif name and options.model:
         raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
     elif name := name or options.model:
@@ -136,7 +161,10 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             remembered = json.loads(Path(name, FORMAT_FILE).read_bytes())
     else:
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
-    return Target(base, adapter, record, tokenizer or load_tokenizer(base), _format(remembered, options))
+    context = context_length(load_config(base) if model is None else model.config)
+    named = model is not None or bool(options.model or options.revision)
+    tokenizer = tokenizer or load_tokenizer(base)
+    return Target(base, adapter, record, tokenizer, _format(remembered, options), context, named)
 
 
 def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
@@ -158,16 +186,28 @@ def opened(target: Target, model: Any = None) -> Iterator[Loaded]:
     """The target with its weights. A caller's `model` is left as it was found."""
     chat = ChatFormat(target.tokenizer, target.format)
     model = model.model if isinstance(model, Loaded) else model
-    if model is None:
-        model = load_model(target.base)
-        if target.adapter:
+    own = model is None
+    model = load_model(target.base) if own else model
+    if target.adapter and target.record and is_another_base(target.record, model):
+        report_other_base(target.adapter, model.name_or_path, target.base_named)
+    with ExitStack() as undo:
+        if target.adapter and isinstance(model, PeftModel):
+            _check_holds(model, target.adapter)
+        elif target.adapter and own:
             model = add_adapters(model, init_adapter=target.adapter)
+        elif target.adapter:
+            model = undo.enter_context(adapted(model, AdapterOptions(init_adapter=target.adapter)))
         yield Loaded(model, chat, target.record)
-    elif target.adapter and not isinstance(model, PeftModel):
-        with adapted(model, AdapterOptions(init_adapter=target.adapter)) as tuned:
-            yield Loaded(tuned, chat, target.record)
-    else:
-        yield Loaded(model, chat, target.record)
+
+
+def _check_holds(model: PeftModel, folder: str) -> None:
+    held = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    saved = load_file(Path(folder, WEIGHTS))
+    if held.keys() != saved.keys() or not all(torch.equal(held[key], saved[key].to(held[key])) for key in held):
+        raise LoraFfnError(
+            f"The loaded model holds another adapter than {folder}. Pass the run with its bare base, "
+            "or the loaded model without a run."
+        )
 
 
 def load(target: str | Path | TargetOptions, **options: Any) -> Loaded:

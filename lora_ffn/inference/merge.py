@@ -22,8 +22,9 @@ from lora_ffn.config.inference import MergeConfig
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.checkpoint import Checkpoint, adapter_layers, base_file
-from lora_ffn.inference.load import FORMAT_FILE, check_base, find_run, run_tokenizer, settled
+from lora_ffn.inference.load import FORMAT_FILE, check_base, find_run, report_other_base, run_tokenizer, settled
 from lora_ffn.inference.outputs import check_empty, new_folder, write_json
+from lora_ffn.model.identity import is_another_base
 from lora_ffn.runs import RunRecord
 
 # The loss is about quadratic in the weights near its minimum, so an error of 10% of the update costs 1% of the gain.
@@ -53,6 +54,8 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
     record, base = find_run(config.target, config)
     check_base(base, config.target)
     weights = _Weights(config.target, base)
+    if (stored := weights.first_values()) and is_another_base(record, weights.model, stored):
+        report_other_base(config.target, base.model, named=bool(config.model or config.revision))
     tokenizer = run_tokenizer(config.target, base)
 
     name = record.settings["dtype"] if config.dtype == "auto" else config.dtype
@@ -93,14 +96,24 @@ class _Weights:
         converters = [step for step in transforms if isinstance(step, WeightConverter)]
         state = self.model.state_dict()
         self.adapted: dict[str, tuple[str, bool]] = {}  # key -> its parameter, and whether it is only a piece of that
+        self.whole: dict[str, str] = {}  # parameter -> the key that holds it as it is
         for key in self.checkpoint.files:
             name, pattern = rename_source_key(key, self.renamings, converters, self.model.base_model_prefix, state)
             if name not in state and key in state:
                 name, pattern = key, None
+            if pattern is None:
+                self.whole[name] = key
             if name in self.layers:
                 self.adapted[key] = name, pattern is not None
         if missing := self.layers.keys() - {name for name, _ in self.adapted.values()}:
             raise self._unsupported(min(missing))
+
+    def first_values(self) -> dict[str, Tensor] | None:
+        """Those of every parameter, or None if the model puts some together from pieces."""
+        names = [name for name, _ in self.model.named_parameters()]
+        if not self.whole.keys() >= set(names):
+            return None
+        return {name: self.checkpoint.first_values(self.whole[name]) for name in names}
 
     def changed(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each adapted key, with W and W + ΔW in float32."""

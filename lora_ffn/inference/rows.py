@@ -22,10 +22,11 @@ def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, An
     return (None, options | {"data": data}) if isinstance(names[0], str | Path) else (data, options)
 
 
-def read_rows(target: Target, config: SourceOptions, rows: Any, context: int | None) -> tuple[Corpus, dict[str, int]]:
+def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus, dict[str, int]]:
     """The rows that were given, or else the run's held-out rows, and the count of those left out by reason."""
     if config.data or rows is not None:
-        prepared = prepare(data_options(target, config, rows), target.tokenizer, context_length=context, rows=rows)
+        options = data_options(target, config, rows)
+        prepared = prepare(options, target.tokenizer, context_length=target.context, rows=rows)
         for notice in prepared.notices:
             log.warning("%s", notice)
         return prepared.train, prepared.left_out
@@ -34,7 +35,7 @@ def read_rows(target: Target, config: SourceOptions, rows: Any, context: int | N
     trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
     trained |= target.format.model_dump()
     try:
-        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=context)
+        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=target.context)
     except LoraFfnError as error:
         raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
     if prepared.fingerprint != target.record.data_fingerprint:

@@ -89,6 +89,14 @@ def metric_names(metrics: Sequence[Metric]) -> dict[str, Metric]:
     return named
 
 
+def requested_metrics(metrics: Metric | Sequence[Metric], extract: str | None) -> dict[str, Metric]:
+    """A caller's metrics by name, checked before any work is done."""
+    named = metric_names([metrics] if isinstance(metrics, str) or callable(metrics) else metrics)
+    if answer_pattern(extract) and "exact_match" not in named:
+        raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
+    return named
+
+
 def score(
     model: nn.Module,
     chat: ChatFormat,

@@ -46,13 +46,13 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
             "To train a saved adapter further, pass init_adapter."
         )
     plan = plan_adapters(model, options)
-    undo.callback(_snapshot(model))
+    undo.callback(snapshot(model))
     keep_trainable(model)
     training = model.training
     if options.init_adapter:
         config = LoraConfig.from_pretrained(options.init_adapter)
         config.lora_dropout = options.dropout
-        config.init_lora_weights = True  # PiSSA and its like would rewrite the base weights
+        config.init_lora_weights = True  # the saved weights replace whatever is drawn
         peft_model = PeftModel.from_pretrained(model, options.init_adapter, config=config, is_trainable=True)
     else:
         peft_model = _fresh(model, plan, options)
@@ -151,18 +151,20 @@ class _HalfMask:
         return gradient
 
 
-def _snapshot(model: nn.Module) -> Callable[[], None]:
-    """A function that puts back every submodule, mode and `requires_grad`, and drops the attributes that PEFT adds."""
-    modules = [(module, dict(module._modules), module.training) for module in model.modules()]
+def snapshot(model: nn.Module) -> Callable[[], None]:
+    """A function that puts back every submodule, mode and `requires_grad`, and drops PEFT's attributes and hooks."""
+    modules = [(m, dict(m._modules), m.training, set(m._forward_hooks)) for m in model.modules()]
     parameters = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     attributes = dict(vars(model))
 
     def restore() -> None:
         vars(model).clear()
         vars(model).update(attributes)
-        for module, children, training in modules:
+        for module, children, training, hooks in modules:
             module._modules.update(children)
             module.training = training
+            for added in module._forward_hooks.keys() - hooks:
+                del module._forward_hooks[added]
         for parameter, requires_grad in parameters:
             parameter.requires_grad_(requires_grad)
 

@@ -85,6 +85,19 @@ def bare_model(model: Any) -> Any:
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
 
+def layer_config(config: PreTrainedConfig, layer: int) -> PreTrainedConfig:
+    """Where layers differ, as in Gemma 4, their settings can be read only from their own configs."""
+    return config.per_layer_config[layer] if getattr(config, "is_heterogeneous", False) else config
+
+
+def attention_widths(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
+    """The width of a layer's queries, and of its keys or values."""
+    config = layer_config(config, layer)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
+
+
 def count_parameters(model: nn.Module) -> int:
     """The base model's parameters: tied ones once, 4-bit ones at their true number, adapters not at all."""
     return sum(
@@ -164,11 +177,7 @@ def _ffn_matrices(ffn: Ffn) -> Iterator[Matrix]:
 
 
 def _attention_matrices(index: int, path: str, layer: nn.Module, config: PreTrainedConfig) -> Iterator[Matrix]:
-    if getattr(config, "is_heterogeneous", False):
-        config = config.per_layer_config[index]
-    heads = getattr(config, "num_attention_heads", None) or 1
-    head = getattr(config, "head_dim", None) or config.hidden_size // heads
-    d_q, d_kv = heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
+    d_q, d_kv = attention_widths(config, index)
     symbols = {d_q + 2 * d_kv: "d_qkv", d_kv: "d_kv", d_q: "d_q", config.hidden_size: "d_model"}
     for child_name, child in layer.named_children():
         if not _TOKEN_MIXER.search(child_name + type(child).__name__):

@@ -11,6 +11,7 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
 
 WEIGHTS = "adapter_model.safetensors"
+_REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,12 @@ def read_adapter(folder: str, matrices: Sequence[Matrix]) -> SavedAdapter:
         raise LoraFfnError(f"Cannot read the adapter in {folder}: {error}") from error
     if not isinstance(config, LoraConfig) or config.rank_pattern or config.alpha_pattern:
         raise LoraFfnError(f"{folder} is not a LoRA adapter with one rank and one alpha, so it cannot be continued.")
+    if str(config.init_lora_weights).lower().startswith(_REWRITE_THE_BASE):
+        raise LoraFfnError(
+            f"The adapter in {folder} was initialised with {config.init_lora_weights}, which rewrites the base "
+            "weights, so it does not fit the untouched base. Save it as plain LoRA with PEFT's "
+            "path_initial_model_for_weight_conversion."
+        )
 
     targets, untrained = [], True
     for matrix in matrices:

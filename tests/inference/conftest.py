@@ -2,8 +2,10 @@ import shutil
 from dataclasses import replace
 
 import pytest
+import torch
 
 from lora_ffn import add_adapters, finetune
+from lora_ffn.model.identity import fingerprint, first_values
 from lora_ffn.runs import read_run
 from tests.tiny import randomize_adapters
 
@@ -32,11 +34,13 @@ def make_run(run, tmp_path):
 
     def make(model, strategy="all_linear", std=0.05, settings=None, **options):
         model.save_pretrained(tmp_path / "base", max_shard_size="60KB")
+        trained = getattr(torch, (settings or {}).get("dtype", "float32"))
+        weights = fingerprint({name: value.to(trained) for name, value in first_values(model).items()})
         tuned = randomize_adapters(add_adapters(model.float(), strategy, rank=4, **options), std)
         folder = shutil.copytree(run, tmp_path / "run")
         tuned.save_pretrained(folder)
         record = read_run(run)
-        base = record.base | {"name": str(tmp_path / "base")}
+        base = record.base | {"name": str(tmp_path / "base"), "fingerprint": weights}
         (folder / "run.json").write_text(
             replace(record, base=base, settings=record.settings | (settings or {})).to_json(), encoding="utf-8"
         )

@@ -46,6 +46,18 @@ def test_replies_equal_stock_greedy_generation(family):
     assert (shapes[0] == (1, len(SYSTEM) - 1)) == (family not in HYBRID), "the prefix is computed alone, once"
 
 
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma4_text", {"head_dim": 8, "vocab_size_per_layer_input": 264, "hidden_size_per_layer_input": 8}),
+        ("afmoe", {"head_dim": 8, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    ],
+)
+def test_layers_of_several_widths_and_attention_that_is_viewed(family, settings):
+    model = tiny_model(family, **settings)
+    assert complete(model, PROMPTS, STOPS, max_new_tokens=4) == [stock(model, prompt, count=4) for prompt in PROMPTS]
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name not in HYBRID])
 @torch.no_grad()
 def test_shared_cache_gives_the_stock_logits(family, monkeypatch):

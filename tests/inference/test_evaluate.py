@@ -13,7 +13,7 @@ from lora_ffn.inference.evaluate import evaluate
 from lora_ffn.inference.generate import generate
 from lora_ffn.inference.load import load
 from lora_ffn.runs import read_run
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import randomize_adapters, tiny_model, tiny_tokenizer
 
 
 @torch.no_grad()
@@ -142,3 +142,35 @@ def test_a_bare_model_is_scored_by_the_fast_engine_and_stays_trainable(rows):
     assert result.totals["loss"] == pytest.approx(stock_loss(model, rows[:3]), rel=1e-4)
     assert result.base is None
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_run_is_scored_with_its_own_template(run, rows):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = tokenizer.chat_template.replace("\n", ": ")
+    result = evaluate(run, model=tiny_model(), tokenizer=tokenizer, data=rows[:2], base=False)
+    assert result.totals == evaluate(run, data=rows[:2], base=False, dtype="float32").totals
+
+
+def test_a_run_is_never_scored_with_another_adapter(run, rows):
+    loaded = load(run)
+    assert generate(run, "DOG 1", model=loaded)[0].completion == "woof"
+    randomize_adapters(loaded.model)
+    with pytest.raises(LoraFfnError, match="another adapter"):
+        evaluate(run, model=loaded, data=rows[:2])
+
+
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_peft_model_is_left_as_it_was(run, rows, trainable):
+    model = PeftModel.from_pretrained(tiny_model(), run, is_trainable=trainable).train()
+    before = [parameter.requires_grad for parameter in model.parameters()]
+    evaluate(run, model=model, data=rows[:2], metrics=["loss", "exact_match"])
+    assert [parameter.requires_grad for parameter in model.parameters()] == before
+    assert all(module.training for module in model.modules())
+
+
+@pytest.mark.parametrize("setting", [torch.inference_mode, lambda: torch.autocast("cpu", torch.bfloat16)])
+def test_the_callers_autocast_and_inference_mode_change_nothing(run, rows, setting):
+    options = {"data": rows[:2], "metrics": ["loss", "exact_match"], "engine": "fast", "dtype": "float32"}
+    with setting():
+        inside = evaluate(run, **options)
+    assert inside.summary() == evaluate(run, **options).summary()

@@ -204,3 +204,19 @@ def test_stock_activation_checkpointing_gives_the_same_update():
         return b_matrices(step(model.train()))
 
     torch.testing.assert_close(trained(True), trained(False))
+
+
+def test_a_model_with_its_own_checkpointing_keeps_no_hooks_of_pefts():
+    model = tiny_model()
+    model.gradient_checkpointing_enable()
+    hooks = [dict(module._forward_hooks) for module in model.modules()]
+    with adapted(model, AdapterOptions()):
+        pass
+    assert [module._forward_hooks for module in model.modules()] == hooks
+
+
+def test_an_adapter_that_rewrote_its_base_is_refused(tmp_path):
+    config = LoraConfig(r=2, target_modules=["up_proj"], init_lora_weights="pissa")
+    get_peft_model(tiny_model(), config).save_pretrained(tmp_path)
+    with pytest.raises(LoraFfnError, match="rewrites the base"):
+        add_adapters(tiny_model(), init_adapter=tmp_path)
