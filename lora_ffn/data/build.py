@@ -21,6 +21,7 @@ DOCUMENT_TOKENS = 8192  # a whole context of 128k would not fit in memory, and a
 INVALID, TOO_LONG = "invalid", "too long"
 NOTES = {
     "special": "with a special token's spelling in the text, which is trained as ordinary text",
+    "returns": "with Windows line breaks (CR) inside the text, which are trained as they are",
     "trailing": "with messages after the last learned reply, which teach nothing",
 }
 
@@ -101,6 +102,8 @@ def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, skip_invalid
             text = "".join(map("".join, drafts))
             if BREAK in text:
                 tally.add("special", place)
+            if "\r" in text:
+                tally.add("returns", place)
             if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
                 tally.add("trailing", place)
             batch.append((place, conversation, drafts))

@@ -27,7 +27,8 @@ class Conversation:
     @property
     def prompt_key(self) -> int:
         """Equal for rows that open with the same question, whatever its case, spacing and system prompt."""
-        opening = self.messages[: next(iter(self.learned_turns), None)]
+        asked = next((i for i, m in enumerate(self.messages) if m["role"] == "user"), 0)  # after any greeting
+        opening = self.messages[: next((i for i in self.learned_turns if i > asked), None)]
         prompt = self.text or " ".join(m["content"] for m in opening if m["role"] != "system")
         return short_hash(" ".join(prompt.casefold().split()).encode())
 

@@ -4,6 +4,7 @@ import gzip
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain, islice
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, TextIO
@@ -81,6 +82,20 @@ def read_json(path: Path, encoding: str) -> Rows:
         rows = wrapped[0] if len(wrapped) == 1 and isinstance(wrapped[0], list) else [rows]
     for number, row in enumerate(rows if isinstance(rows, list) else [rows], 1):
         yield f"{path}, row {number}", row
+
+
+def refuse_columns(rows: Rows, path: Path) -> Rows:
+    """A table saved column by column, as pandas does by default, would pass for one row with JSON in each field."""
+    top = list(islice(rows, 2))
+    if len(top) == 1 and isinstance(fields := top[0][1], dict):
+        columns = [list(value.values()) if isinstance(value, dict) else value for value in fields.values()]
+        sizes = {len(column) if isinstance(column, list) else 0 for column in columns}
+        if len(sizes) == 1 and min(sizes) > 1 and any(isinstance(column[0], str) for column in columns):
+            raise LoraFfnError(
+                f"{path} holds a list of values for each column, not an object for each row. "
+                'From pandas, save it with to_json(orient="records").'
+            )
+    return chain(top, rows)
 
 
 def read_document(path: Path, encoding: str) -> Rows:

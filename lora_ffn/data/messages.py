@@ -1,9 +1,10 @@
 """OpenAI and ShareGPT messages and tools, checked and put in one form."""
 
+import re
 from typing import Any
 
 from lora_ffn.data.conversation import Message, Tools
-from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, as_json, as_text, is_blank, json_text
+from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, as_json, as_text, is_blank, json_text, parse_json
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -14,21 +15,40 @@ ROLES = {
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 WEIGHT_KEYS = ("weight", "train", "training", "loss")
 
+_LIST_OF_OBJECTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+_PYTHON_ROLE = re.compile(rf"'(role|from)': '({'|'.join(ROLES)})'")
+
 
 def looks_like_messages(value: Any) -> bool:
-    """Tells messages from a JSON answer that happens to be a list or an object."""
-    first = value[0] if isinstance(value, list) and value else value
-    if not isinstance(first, dict):
-        return False
-    role = str(first.get("role") or first.get("from")).lower()
-    return role in ROLES and not first.keys().isdisjoint(("content", "value", "tool_calls"))
+    """Tells messages, which a table stores as text, from an answer that happens to be a list or an object."""
+    if isinstance(value, str):
+        if not _LIST_OF_OBJECTS.fullmatch(value):
+            return False
+        try:
+            value = parse_json(value)
+        except (ValueError, InvalidRow):  # pandas writes lists as Python does: reading those names the fault
+            return bool(_PYTHON_ROLE.search(value))
+    return any(map(_is_message, value if isinstance(value, list | tuple) else [value]))
+
+
+def _is_message(item: Any) -> bool:
+    return (
+        isinstance(item, dict)
+        and _speaker(item) in ROLES
+        and not item.keys().isdisjoint(("content", "value", "tool_calls"))
+    )
+
+
+def _speaker(item: dict[str, Any]) -> str:
+    return str(item.get("role") or item.get("from") or "").strip().lower()
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
     value = as_json(value, field)
     value = [value] if isinstance(value, dict) else value
     if not isinstance(value, list | tuple) or not value:
-        raise InvalidRow(f'"{field}" must be a list of messages, such as [{{"role": "user", "content": "Hi"}}].')
+        found = "" if isinstance(value, list | tuple) else f", not of type {type(value).__name__}"
+        raise InvalidRow(f'"{field}" must be a list of messages, such as [{{"role": "user", "content": "Hi"}}]{found}.')
     if len(value) > MAX_MESSAGES:
         raise InvalidRow(f'"{field}" has {len(value):,} messages, and the limit is {MAX_MESSAGES:,}. Split the chat.')
     return [_message(item, f"{field}[{i}]") for i, item in enumerate(value)]
@@ -38,7 +58,7 @@ def _message(item: Any, field: str) -> Message:
     item = as_json(item, field)
     if not isinstance(item, dict):
         raise InvalidRow(f'"{field}" must be an object with "role" and "content".')
-    speaker = str(item.get("role") or item.get("from") or "").strip().lower()
+    speaker = _speaker(item)
     if speaker not in ROLES:
         found = f'the unknown role "{speaker[:40]}"' if speaker else 'no "role"'
         raise InvalidRow(f'"{field}" has {found}. Use system, user, assistant or tool.')

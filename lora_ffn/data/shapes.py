@@ -1,6 +1,5 @@
 """A row to a conversation. Each row's shape is recognised from that row alone."""
 
-from dataclasses import replace
 from functools import lru_cache
 from string import Formatter
 from typing import Any
@@ -46,7 +45,8 @@ class _Row:
         return [self.names[name] for name in candidates if name in self.names]
 
     def filled(self, candidates: tuple[str, ...]) -> list[str]:
-        return [name for name in self.among(candidates) if not is_blank(self.fields[name]) and self.fields[name] != []]
+        values = {name: self.fields[name] for name in self.among(candidates)}
+        return [name for name, value in values.items() if (value if isinstance(value, list) else not is_blank(value))]
 
     def column(self, wanted: str, option: str) -> str:
         for name in self.fields:
@@ -149,16 +149,23 @@ def _chat(row: _Row, options: FormatOptions, need_replies: bool) -> Conversation
     if not named and (chats := row.filled(CHATS)):
         field = chats[0] if len(chats) == 1 else row.only(CHATS, "chat")
         messages = read_messages(row.fields[field], field)
+        if messages[-1]["role"] != "assistant" and row.filled(REPLIES):  # the chat is the prompt of that reply
+            field, messages = _pair(row, options, need_replies)
     else:
         field, messages = _pair(row, options, need_replies)
     own = [name for name in row.filled(SYSTEMS) if not _is_named(name, options)]
     if own and messages[0]["role"] == "system" and messages[0]["content"] != row.text(own[0]):
         raise InvalidRow(f'"{own[0]}" and "{field}" hold different system prompts. Keep one.')
     tools = next((read_tools(row.fields[name], name) for name in row.filled(("tools", "functions"))), None)
-    conversation = Conversation(messages, tools)
+    conversation = Conversation(with_system(messages, row.text(own[0]) if own else options.system), tools)
     if need_replies:
-        _check_replies(conversation, field)
-    return replace(conversation, messages=with_system(messages, row.text(own[0]) if own else options.system))
+        _check_replies(Conversation(messages), field)
+        if conversation.learned_turns[0] == 0:
+            raise InvalidRow(
+                f'"{field}" opens with a reply to no question. Give it "weight": 0, '
+                "or put a question or a system prompt (--system) before it."
+            )
+    return conversation
 
 
 def _is_named(column: str, options: FormatOptions) -> bool:
@@ -174,8 +181,6 @@ def _check_replies(conversation: Conversation, field: str) -> None:
         needed = message["role"] == "user" or (message["role"] == "assistant" and message.get("weight", 1))
         if needed and not message["content"].strip() and "tool_calls" not in message:
             raise InvalidRow(f'"{field}[{i}]", from the {message["role"]}, has an empty "content". Fill it in.')
-    if turns[0] == 0:
-        raise InvalidRow(f'"{field}" opens with a reply to no question. Put one before it, or give it "weight": 0.')
 
 
 def _pair(row: _Row, options: FormatOptions, need_replies: bool) -> tuple[str, list[Message]]:
@@ -211,10 +216,12 @@ def _prompt(row: _Row, options: FormatOptions) -> list[Message]:
     if options.prompt_column:
         name = row.column(options.prompt_column, "--prompt-column")
     else:
-        has_prompt = row.among(PROMPTS + CHATS) or not row.among(INPUTS[1:])
-        candidates = PROMPTS + CHATS if has_prompt else INPUTS[1:]
+        kinds = PROMPTS + CHATS, INPUTS[1:]
+        candidates = next(filter(row.filled, kinds), None) or next(filter(row.among, kinds), kinds[0])
         name = row.only(tuple(name for name in candidates if not _is_named(name, options)), "prompt")
         inputs = [other for other in row.filled(INPUTS) if other != name and not _is_named(other, options)]
+        if _plain(name) == "user" and "input" in map(_plain, inputs):
+            raise row.unclear(f'"{name}" could be the prompt, or the name of its author.')
         if evidence := row.filled(EVIDENCE):
             raise row.unclear(f'"{evidence[0]}" looks like a part of the prompt.')
     if looks_like_messages(row.fields[name]) or (_plain(name) in CHATS and not options.prompt_column):

@@ -12,7 +12,7 @@ from typing import Any
 
 from lora_ffn.config.data import SourceOptions
 from lora_ffn.data.demo import demo_rows
-from lora_ffn.data.files import read_document, read_json, read_json_lines, read_parquet, without_padding
+from lora_ffn.data.files import read_document, read_json, read_json_lines, read_parquet, refuse_columns, without_padding
 from lora_ffn.data.tables import read_delimited, read_workbook
 from lora_ffn.data.values import TOO_DEEP, Rows
 from lora_ffn.errors import LoraFfnError, did_you_mean
@@ -83,7 +83,7 @@ def _file_source(path: Path, options: SourceOptions, notice: str | None = None) 
 
     def rows() -> Rows:
         if kind in TEXT_READERS:
-            return TEXT_READERS[kind](path, options.encoding)
+            return refuse_columns(TEXT_READERS[kind](path, options.encoding), path)
         return read_parquet(path) if kind == ".parquet" else read_workbook(path, options.split)
 
     def digest() -> str:
@@ -102,12 +102,15 @@ def _folder_sources(folder: Path, options: SourceOptions, splits: tuple[str, ...
     files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     files = [path for path in files if not any(part.startswith((".", "~$")) for part in path.parts)]
     known = [path for path in files if _kind(path) in KINDS]
-    chosen = [path for path in known if _kind(path) not in DOCUMENTS] or known
+    tables = [path for path in known if _kind(path) not in DOCUMENTS]
+    chosen = tables or known
 
     def named(split: str) -> list[Path]:
         return [path for path in chosen if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.I)]
 
-    if options.split or named("train"):
+    # Among documents with titles of their own, "train" is a subject and not a split.
+    titled = not tables and set(chosen).difference(*map(named, ("train", "readme", *HELD_OUT_SPLITS)))
+    if options.split or (named("train") and not titled):
         chosen = next(filter(None, map(named, splits)), [])
     if not chosen:
         wanted = f'named "{options.split}"' if options.split else f"of a known kind ({', '.join(KINDS)})"

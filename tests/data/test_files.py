@@ -118,6 +118,8 @@ def test_a_cell_over_128_kb_is_intact(tmp_path):
         ("a.json", "[" * 200_000, "more than 64 levels"),
         ("a.jsonl", '{"text": "' + "x" * 8_000_000 + '"}', "row 1: it has more than 8,000,000 characters"),
         ("a.csv", "text\n" + "x" * 8_000_001, "row 2: .* too large"),
+        ("a.json", '{"prompt": ["q", "r"], "completion": ["a", "b"]}', "for each column"),
+        ("a.jsonl", '{"prompt": {"0": "q", "1": "r"}, "completion": {"0": 1, "1": 2}}', "for each column"),
         ("a.jsonl.gz", "not gzip", "Cannot read"),
         ("a.xlsx", "not a workbook", "as a workbook"),
         ("a.parquet", "not Parquet", "as Parquet"),
@@ -169,6 +171,22 @@ def test_a_folder_never_trains_on_its_test_file_or_its_readme(tmp_path):
     assert [learned(data, i) for i in range(len(data.train))] == [["train-0<|im_end|>"], ["train-1<|im_end|>"]]
     assert "README.md, test.jsonl" in data.notices[0]
     assert prepared(tmp_path, eval_split="test").held_out.conversation(0).messages[0] == user("test")
+
+
+@pytest.mark.parametrize(
+    ("names", "read"),
+    [(["bus.md", "train-tickets.md"], 2), (["README.md", "wiki.train.txt", "wiki.test.txt"], 1)],
+)
+def test_documents_are_split_by_name_only_if_all_are_named_so(tmp_path, names, read):
+    for name in names:
+        (tmp_path / name).write_text(name)
+    assert [row.text for row in conversations(tmp_path)] == names[2 - read : 2]
+
+
+def test_windows_line_breaks_inside_a_cell_are_kept_and_reported(tmp_path):
+    data = prepared(write_table(tmp_path / "a.csv", [["question", "answer"], ["q", "a"], ["q", "a\r\nb"]]))
+    assert learned(data, 1) == ["a\r\nb<|im_end|>"]
+    assert data.notices[0].startswith("1 row with Windows line breaks") and data.notices[0].endswith("row 3")
 
 
 def test_a_missing_file_names_the_nearest(tmp_path):

@@ -9,7 +9,7 @@ from lora_ffn.config.data import DataOptions
 from lora_ffn.data import build
 from lora_ffn.data import prepare as prepare_module
 from lora_ffn.errors import LoraFfnError
-from tests.data.rows import learned, prepared, write_jsonl
+from tests.data.rows import assistant, learned, prepared, user, write_jsonl
 from tests.tiny import CHATML, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
@@ -119,3 +119,9 @@ def test_evaluation_data_is_kept_whole_and_its_overlap_is_reported():
     data = prepared(ROWS[:30], eval_rows=ROWS[28:], eval_fraction=0.1)
     assert (len(data.train), len(data.held_out)) == (30, 12)
     assert "2 rows of the evaluation data" in data.notices[0]
+
+
+def test_chats_that_open_with_one_greeting_are_told_apart_by_their_questions():
+    rows = [{"messages": [assistant("Hello"), user(f"q{i // 2}"), assistant(f"a{i}")]} for i in range(40)]
+    data = prepared(rows, system="s", eval_fraction=0.1)
+    assert (len(data.held_out), len(set(data.held_out.indices // 2))) == (4, 2)

@@ -1,5 +1,6 @@
 import json
 
+import numpy as np
 import pytest
 
 from lora_ffn.config.data import DataOptions
@@ -24,6 +25,10 @@ CALL = {"type": "function", "function": {"name": "f", "arguments": {"city": "År
         {"instruction": "q", "input": float("nan"), "output": "a"},
         {"prompt": "q", "completion": "a"},
         {"prompt": PAIR[:1], "completion": PAIR[1:]},
+        {"prompt": json.dumps(PAIR[:1]), "completion": json.dumps(PAIR[1:], indent=2)},
+        {"messages": PAIR[:1], "response": "a"},
+        {"messages": PAIR, "answer": "a label"},
+        {"instruction": "", "input": "q", "output": "a"},
         {"Question ": "q", "ANSWER": "a"},
         {"input": "q", "output": "a"},
         {"问题": "q", "答案": "a"},
@@ -65,6 +70,18 @@ def test_tools_and_arguments_may_be_json_strings():
 
 def test_replies_inside_a_prompt_are_context():
     assert conversations([{"prompt": [*PAIR, user("r")], "completion": [assistant("b")]}])[0].learned_turns == [3]
+    assert conversations([{"messages": [*PAIR, user("r")], "response": "b"}])[0].learned_turns == [3]
+
+
+@pytest.mark.parametrize("text", ['[{"from": "Oslo", "value": 1}]', f"{json.dumps(PAIR)} Sum this up.", "[{x}]"])
+def test_text_that_only_resembles_messages_stays_text(text):
+    assert texts([{"prompt": text, "completion": text}]) == [[text, text]]
+
+
+def test_a_greeting_may_follow_a_system_prompt_from_anywhere():
+    chat = [assistant("hello"), *PAIR]
+    rows = [{"messages": [system("s"), *chat]}, {"messages": chat}]
+    assert [row.learned_turns for row in conversations(rows, system="s")] == [[1, 3]] * 2
 
 
 def test_any_table_works_with_named_columns():
@@ -73,6 +90,7 @@ def test_any_table_works_with_named_columns():
     template = "{{{Text}}} into {target language}"
     assert texts([row], prompt_template=template, completion_column="out") == [["{hi {x}} into Dutch", "hoi"]]
     assert conversations([row], text_column="out")[0].text == "hoi"
+    assert texts([{"dialog": json.dumps(PAIR)}], completion_column="dialog") == [["q", "a"]]
 
 
 @pytest.mark.parametrize(
@@ -107,6 +125,12 @@ def test_preference_data_is_refused_unless_a_column_is_picked(row):
         ({"messages": [user("q"), assistant("a", weight=0)]}, {}, "no assistant reply"),
         ({"messages": [user("q"), assistant("a", weight=0.5)]}, {}, "weight. must be 1"),
         ({"messages": [assistant("a")]}, {}, "reply to no question"),
+        ({"prompt": [{"role": "caller", "content": "x"}, *PAIR], "completion": "a"}, {}, 'unknown role "caller"'),
+        ({"prompt": repr(PAIR[:1]), "completion": repr(PAIR[1:])}, {}, "not valid JSON"),
+        ({"messages": np.array(PAIR)}, {}, "not of type ndarray"),
+        ({"user": "alice", "input": "q", "output": "a"}, {}, "name of its author"),
+        ({"instruction": "", "input": "", "output": "a"}, {}, '"instruction" is empty'),
+        ({"input": "", "output": "a"}, {}, '"input" is empty'),
         ({"messages": PAIR * 1001}, {}, "the limit is 2,000"),
     ],
 )
