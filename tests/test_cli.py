@@ -44,6 +44,7 @@ def test_a_flag_overrides_the_file_even_with_the_default_value(tmp_path):
         ("- rank", "option: value"),
         ("rank: [", "Cannot read"),
         ("rank: 4\nrank: 8", "twice"),
+        ("chat_template_kwargs: {day: 2024-01-02}", "JSON"),
     ],
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
@@ -59,6 +60,7 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, text, message):
         (["trian"], 'Did you mean "train"'),
         (["train", "--strategy", "gate"], "gate_up"),
         (["train", "--rank", "0"], "--rank"),
+        (["train", "--data", "a.csv", "--data=b.csv"], "--data is given more than once"),
     ],
 )
 def test_bad_input_ends_in_a_message_and_a_failure(capsys, words, message):

@@ -1,6 +1,7 @@
 """Derive command-line flags from a class of options."""
 
 import json
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import field, make_dataclass
 from typing import Annotated, Any, TypeVar, get_args, get_origin
@@ -9,6 +10,7 @@ import tyro
 from pydantic.fields import FieldInfo
 
 from lora_ffn.config.base import Options, flag
+from lora_ffn.errors import LoraFfnError
 
 OptionsT = TypeVar("OptionsT", bound=Options)
 
@@ -45,10 +47,13 @@ def parse(options: type[OptionsT], words: Sequence[str], program: str) -> Option
         description=options.__doc__,
         config=[tyro.conf.DisallowNone],
     )
-    spelt = {word.partition("=")[0].replace("_", "-") for word in words}
+    spelt = Counter(word.partition("=")[0].replace("_", "-") for word in words)
     given = {
         name: getattr(values, name)
         for name in options.model_fields
-        if {flag(name), flag(f"no_{name}")} & spelt or (name == "target" and values.target is not None)
+        if {flag(name), flag(f"no_{name}")} & spelt.keys() or (name == "target" and values.target is not None)
     }
+    for name, value in given.items():
+        if isinstance(value, list) and spelt[flag(name)] > 1:  # only the last would count
+            raise LoraFfnError(f"{flag(name)} is given more than once. Put all its values after one {flag(name)}.")
     return options(**given) if values.config is None else options.from_yaml(values.config, **given)

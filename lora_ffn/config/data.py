@@ -1,8 +1,8 @@
 """Where the rows come from, and how a row becomes tokens."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
 from lora_ffn.config.base import Options
 
@@ -24,7 +24,7 @@ class FormatOptions(Options):
     """A text file that holds the system prompt."""
     chat_template: str | None = None
     """A Jinja file, or a model whose template to borrow, in place of the model's own."""
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, JsonValue] | None = None
     """Arguments of the template, as JSON: '{"enable_thinking": false}'."""
     template_date: str | None = Field(default=None, pattern=r"^\d{4}-\d\d-\d\d$")
     """The date for templates that print one, as YYYY-MM-DD. By default today."""
