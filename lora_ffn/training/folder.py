@@ -134,12 +134,17 @@ def _check_vacant(folder: Path, config: TrainConfig) -> None:
         names = ("config.json", *PRODUCTS, LOG, CHECKPOINTS, TENSORBOARD)
         if taken := [name for name in names if (folder / name).exists()]:
             raise LoraFfnError(f"{folder} is not a run folder, and already holds {taken[0]}. Choose another --output.")
-    elif not (config.resume or config.overwrite):
+        return
+    try:
+        read_run(folder)
+    except LoraFfnError as error:  # another program's run.json does not make the files beside it a run's own
+        raise LoraFfnError(f"{error} If it is not a lora_ffn run, choose another --output.") from None
+    if not (config.resume or config.overwrite):
         raise LoraFfnError(
             f"{folder} already holds a run. Pass --resume to continue it or --overwrite to replace it, "
             "or choose another --output."
         )
-    elif config.init_adapter and Path(config.init_adapter).expanduser().resolve().is_relative_to(folder.resolve()):
+    if config.init_adapter and Path(config.init_adapter).expanduser().resolve().is_relative_to(folder.resolve()):
         raise LoraFfnError(
             f"Writing to {folder} would destroy --init-adapter, which is in it. Choose another --output."
         )

@@ -26,7 +26,8 @@ def same_command(config: TrainConfig, earlier: RunRecord) -> bool:
 
 
 def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
-    changes = _changed_settings(record.settings, earlier.settings, (*_MAY_CHANGE, *_FILES))
+    respelt = ["model"] if record.base["name"] == earlier.base["name"] else []  # another path to the same folder
+    changes = _changed_settings(record.settings, earlier.settings, (*_MAY_CHANGE, *_FILES, *respelt))
     if record.data_fingerprint != earlier.data_fingerprint:
         changes.append("the data has changed (its rows, their tokens or the held-out split)")
     elif not changes and record.schedule != earlier.schedule:

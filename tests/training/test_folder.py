@@ -44,6 +44,21 @@ def test_files_that_no_run_wrote_are_never_replaced(train, tmp_path, name):
     assert files_of(tmp_path) == {tmp_path / name: b"mine"}
 
 
+def test_another_programs_run_json_does_not_make_a_folder_replaceable(train, tmp_path):
+    (tmp_path / "run.json").write_text('{"lr": 1}')
+    (tmp_path / "README.md").write_text("mine")
+    before = files_of(tmp_path)
+    with pytest.raises(LoraFfnError, match="another --output"):
+        train(output=tmp_path, overwrite=True)
+    assert files_of(tmp_path) == before
+
+
+def test_a_run_resumes_with_another_path_to_its_model(train, unbroken, tiny_folder):
+    with pytest.raises(Crash):
+        train(save_every=2, on_step=crash_at(3))
+    assert_identical(train(model=f"{tiny_folder}/", resume=True).output, unbroken)
+
+
 def test_a_second_run_aimed_at_a_busy_folder_is_refused(train, unbroken):
     def intrude(step):
         with pytest.raises(LoraFfnError, match="Another run is writing"):
