@@ -17,8 +17,8 @@ from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.data.tree import tree_size
 from lora_ffn.data.values import printable
-from lora_ffn.inference.evaluate import rows_or_paths
 from lora_ffn.model.load import context_length, load_config, load_tokenizer
+from lora_ffn.training.arguments import split_arguments
 
 BINS = 8
 SAMPLED_STEPS = 50
@@ -85,16 +85,10 @@ def preview_data(
 
     `examples` is the number of rows to spell out. Given only a `tokenizer`, no model limits the length.
     """
-    rows, options = rows_or_paths(data, options)
-    eval_rows, eval_names = rows_or_paths(eval_data, {})
-    if eval_names:
-        options["eval_data"] = eval_data
-    loaded = hasattr(model, "config")
-    if model is not None:
-        options["model"] = model.name_or_path if loaded else model
-    config = (config or TrainConfig()).replace(**options)
+    named, loaded, rows, eval_rows = split_arguments(model, tokenizer, data, eval_data)
+    config = (config or TrainConfig()).replace(**named, **options)
     if loaded:
-        limit = context_length(model.config)
+        limit = context_length(loaded.config)
     else:
         limit = context_length(load_config(config)) if tokenizer is None or "model" in config.model_fields_set else None
     tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
