@@ -26,7 +26,7 @@ TEXT_READERS = {
     ".tsv": read_delimited,
 } | dict.fromkeys(DOCUMENTS, read_document)
 KINDS = (*TEXT_READERS, ".xlsx", ".xlsm", ".parquet")
-HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
+HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "evaluation", "test")
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,8 @@ def _folder_sources(folder: Path, options: SourceOptions, splits: tuple[str, ...
     chosen = tables or known
 
     def named(split: str) -> list[Path]:
-        return [path for path in chosen if re.search(rf"(?<![a-z]){re.escape(split)}(?![a-z])", str(path), re.I)]
+        word = re.compile(rf"(?<![a-z]){re.escape(split)}(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
+        return [path for path in chosen if word.search(str(path))]
 
     # Among documents with titles of their own, "train" is a subject and not a split.
     titled = not tables and set(chosen).difference(*map(named, ("train", "readme", *HELD_OUT_SPLITS)))
