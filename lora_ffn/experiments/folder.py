@@ -36,6 +36,10 @@ class StudyRecord:
     """For each variant ever run here, all that its scores depend on."""
     format_version: int = FORMAT_VERSION
 
+    @property
+    def template_dates(self) -> dict[str, str | None]:
+        return {name: facts.get(flag("template_date")) for name, facts in self.variants.items()}
+
 
 def locate(config: StudyConfig) -> tuple[Path, StudyRecord | None]:
     """The study's folder, and its record if the study is resumed. Nothing is written."""

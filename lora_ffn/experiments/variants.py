@@ -45,8 +45,15 @@ class Variant:
         return replace(self.job, config=self.job.config.replace(lr=lr, seed=seed))
 
 
-def plan_variants(study: StudyConfig, first_seed: int, given: Given, world: World, notify: bool) -> list[Variant]:
-    """Variants that read the data in the same way share its tokens."""
+def plan_variants(
+    study: StudyConfig,
+    first_seed: int,
+    given: Given,
+    world: World,
+    notify: bool,
+    dates: dict[str, str | None] | None = None,
+) -> list[Variant]:
+    """Variants that read the data in the same way share its tokens. `dates` are a resumed study's template dates."""
     split_seed = first_seed if study.split_seed is None else study.split_seed
     base = part(TrainConfig, study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False)
     prepared: dict[str, PreparedData] = {}
@@ -62,6 +69,8 @@ def plan_variants(study: StudyConfig, first_seed: int, given: Given, world: Worl
     for name, changes in (study.variants or _grid(study)).items():
         try:
             config = _changed(base, changes, given)
+            if dates and not config.template_date:  # today's date would change the tokens
+                config = config.replace(template_date=dates.get(name, next(filter(None, dates.values()), None)))
             if study.equal == "parameters":
                 config = config.replace(budget=plan(config.replace(strategy=base.strategy)).plan.trainable)
             job = plan(config)

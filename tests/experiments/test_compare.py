@@ -27,7 +27,7 @@ from lora_ffn.studies import compare
 from lora_ffn.training import job
 from lora_ffn.training.loop import Diverged, Trainer
 from lora_ffn.training.world import World
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 MARKUP = "<script>alert(1)</script><img src=x onerror=alert(1)> [/bold] $\\x$ {{ 7 * 7 }}"
 ONE = {"strategies": ["minimal"], "seeds": [0]}
@@ -171,6 +171,16 @@ def test_a_stored_study_is_never_mixed_with_another(study, small, changes, messa
     with pytest.raises(LoraFfnError, match=message):
         compare(**small | changes, output=study.output)
     assert (study.output / "study.json").read_bytes() == before
+
+
+def test_a_study_whose_template_prints_the_date_resumes_on_a_later_day(small, tmp_path, steps):
+    (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + CHATML)
+    options = small | ONE | {"lrs": [1e-3], "chat_template": tmp_path / "dated.jinja", "output": tmp_path / "study"}
+    compare(**options, template_date="2020-02-02")
+    steps.clear()
+    grown = compare(**options | {"strategies": ["minimal", "down"]}, resume=True)
+    assert {strategy for strategy, *_ in steps} == {"down"}
+    assert [variant.options["template_date"] for variant in grown.variants] == ["2020-02-02"] * 2
 
 
 def test_other_weights_under_the_same_name_are_refused(small, tmp_path):
