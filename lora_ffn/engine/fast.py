@@ -34,8 +34,8 @@ def mixes_only_by_attention(layout: Layout) -> bool:
 def _has_dropout(model: nn.Module, config: Any) -> bool:
     """Examples that shared a token would also share its dropout mask."""
     rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-    rates += [rate for name, rate in vars(config).items() if name.endswith(("dropout", "layerdrop", "jitter_noise"))]
-    return any(rates)
+    rates += [rate for name, rate in vars(config).items() if "drop" in name or "jitter" in name]
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
 
 
 class FastEngine(Engine):

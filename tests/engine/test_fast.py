@@ -115,10 +115,11 @@ def test_bfloat16_stays_near_float32(monkeypatch, native):
     products.compute_dtype.cache_clear()
 
 
-@pytest.mark.parametrize("family", ["llama", "olmoe", "phimoe"])
+@pytest.mark.parametrize("family", ["llama", "olmoe", "qwen2_moe"])
 def test_a_window_counts_only_where_the_model_applies_it(family):
     """Checkpoints converted from Mistral keep a `sliding_window` that their new family may not use."""
-    engine = fast(tiny_model(family, sliding_window=10, num_experts=4, num_local_experts=4, num_experts_per_tok=2))
+    widths = {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16}
+    engine = fast(tiny_model(family, sliding_window=10, use_sliding_window=True, num_experts=8, **widths))
     assert engine.trees
     assert_matches_stock(engine, branching_rows())
 
@@ -128,6 +129,11 @@ def test_an_ffn_that_clamps_large_values_is_not_fused():
     mlp = model.model.layers[1].mlp
     mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x).clamp(max=7)) * mlp.up_proj(x))
     assert [ffn.layer for ffn in fast(model).fused] == [0]
+
+
+def test_dropout_under_any_name_turns_sharing_off():
+    model = tiny_model("biogpt", hidden_dropout_prob=0.1, attention_probs_dropout_prob=0.0)
+    assert "no padding" in fast(model, "full").description
 
 
 def test_an_ffn_keeps_its_own_dropout():
