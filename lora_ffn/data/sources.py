@@ -38,6 +38,12 @@ class Source:
     notice: str | None = None
 
 
+def is_paths(data: Any) -> bool:
+    """Whether an argument from Python names files, rather than holding rows."""
+    first = data[0] if isinstance(data, list | tuple) and data else data
+    return isinstance(first, str | os.PathLike)
+
+
 def find_sources(options: SourceOptions, rows: Any = None, *, held_out: bool = False) -> list[Source]:
     """The sources that `options.data` names, or `rows`, or the demo. `held_out` prefers a test split."""
     if rows is not None:
@@ -113,6 +119,9 @@ def _folder_sources(folder: Path, options: SourceOptions, splits: tuple[str, ...
     titled = not tables and set(chosen).difference(*map(named, ("train", "readme", *HELD_OUT_SPLITS)))
     if options.split or (named("train") and not titled):
         chosen = next(filter(None, map(named, splits)), [])
+    elif tables:  # such as data.jsonl beside test.jsonl
+        held_out = [path for split in HELD_OUT_SPLITS for path in named(split)]
+        chosen = next(filter(None, map(named, splits)), [path for path in chosen if path not in held_out] or chosen)
     if not chosen:
         wanted = f'named "{options.split}"' if options.split else f"of a known kind ({', '.join(KINDS)})"
         raise LoraFfnError(f"The folder {folder} holds no file {wanted}.")

@@ -11,7 +11,7 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.head import chunk_rows
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import free_memory
-from lora_ffn.model.layout import Layout, find_layout
+from lora_ffn.model.layout import Layout, attention_widths, find_layout, layer_config
 from lora_ffn.model.load import default_device
 
 GIB = 2**30
@@ -38,17 +38,14 @@ def _activations(
     layout: Layout, tokens: int, dtype: torch.dtype, device: torch.device, checkpointing: bool, plain: bool = False
 ) -> int:
     """What the layers keep for the backward pass, plus the larger of one layer's and the head's working space."""
-    config, size = layout.config, dtype.itemsize
-    if getattr(config, "is_heterogeneous", False):  # the layers differ; the first stands for all
-        config = config.per_layer_config[0]
+    config, size = layer_config(layout.config, 0), dtype.itemsize  # where layers differ, the first stands for all
     d_model, heads = config.hidden_size, config.num_attention_heads
-    width = getattr(config, "head_dim", None) or d_model // heads
+    d_q, d_kv = attention_widths(layout.config, 0)
     d_ff = max(ffn.d_ff * (getattr(config, "num_experts_per_tok", 1) if ffn.experts > 1 else 1) for ffn in layout.ffns)
     if has_fused_kernel(device):  # it keeps query, key, value and output at full width
-        attention = tokens * 4 * heads * width
+        attention = tokens * 4 * d_q
     else:
-        key_heads = getattr(config, "num_key_value_heads", None) or heads
-        attention = tokens * (heads + 2 * key_heads) * width + heads * min(KEPT_SCORES, tokens * tokens // 2)
+        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * tokens // 2)
     layer = size * (tokens * (3 * d_model + 2 * d_ff) + attention)
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
         layer *= 2  # autograd keeps every intermediate

@@ -1,13 +1,12 @@
 """How to read the rows that a run is asked about."""
 
 import logging
-from pathlib import Path
 from typing import Any
 
 from lora_ffn.config.data import DataOptions, SourceOptions
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import prepare
-from lora_ffn.data.sources import find_sources
+from lora_ffn.data.sources import find_sources, is_paths
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.load import Target, part
 
@@ -18,8 +17,7 @@ log = logging.getLogger(__name__)
 
 def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Rows in memory stay apart; names of files join the options."""
-    names = data if isinstance(data, list | tuple) and data else [data]
-    return (None, options | {"data": data}) if isinstance(names[0], str | Path) else (data, options)
+    return (None, options | {"data": data}) if is_paths(data) else (data, options)
 
 
 def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus, dict[str, int]]:

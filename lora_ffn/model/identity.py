@@ -45,7 +45,7 @@ def is_another_base(record: RunRecord, model: Any, stored: Mapping[str, Tensor] 
 
     values = first_values(model) if stored is None else stored
     values = values if same_dtype else {name: value.to(trained) for name, value in values.items()}
-    # A caller may have trained on a model that they loaded in 4 bits, which the settings do not show.
+    # A caller may have trained on a model that they loaded in 4 bits other than NF4, which the settings do not show.
     packed = {
         f"{name.replace('.base_layer', '')}.weight"
         for name, module in model.named_modules()

@@ -1,12 +1,12 @@
 """What a caller from Python may pass in place of names: a loaded model, and rows."""
 
-import os
 from dataclasses import replace
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from lora_ffn.data.sources import is_paths
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.training.world import World
 
@@ -16,7 +16,7 @@ def split_arguments(
 ) -> tuple[dict[str, Any], PreTrainedModel | None, Any, Any]:
     """The arguments that are options (names and paths), then the loaded model, the rows and the held-out rows."""
     loaded = _unwrapped(model, tokenizer) if isinstance(model, torch.nn.Module) else None
-    options = {name: source for name, source in [("data", data), ("eval_data", eval_data)] if _is_paths(source)}
+    options = {name: source for name, source in [("data", data), ("eval_data", eval_data)] if is_paths(source)}
     if model is not None:
         options["model"] = loaded.name_or_path if loaded else model
     return options, loaded, None if "data" in options else data, None if "eval_data" in options else eval_data
@@ -29,11 +29,6 @@ def place(world: World, loaded: PreTrainedModel | None) -> World:
     if world.size > 1 and loaded.device.type != world.device.type:
         raise LoraFfnError(f"The model is on {loaded.device}, and this process uses {world.device}. Move it there.")
     return replace(world, device=loaded.device)
-
-
-def _is_paths(source: Any) -> bool:
-    first = source[0] if isinstance(source, list | tuple) and source else source
-    return isinstance(first, str | os.PathLike)
 
 
 def _unwrapped(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:

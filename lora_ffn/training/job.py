@@ -1,6 +1,5 @@
 """From options to a trainer: first all that can be checked without weights, then the model and its adapters."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from lora_ffn.data.chat import ChatFormat
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model import identity
 from lora_ffn.model.adapters import adapted
 from lora_ffn.model.load import (
     context_length,
@@ -101,6 +101,8 @@ def plan_job(
             else "Sharding would take your loaded model apart. Pass its name or folder instead."
         )
     dtype = model.get_input_embeddings().weight.dtype if model else resolve_dtype(config.dtype, world.device)
+    if model and any(layer.weight.quant_type == "nf4" for layer in quantized_layers(model)):
+        config = config.replace(quantize="nf4")  # so that the run is later loaded as it was trained
     if model and config.quantize and not quantized_layers(model):
         raise LoraFfnError("quantize cannot change a model that is loaded already. Pass its name or folder instead.")
     if model and config.dtype != "auto" and getattr(torch, config.dtype) != dtype:
@@ -134,7 +136,7 @@ def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, Run
     config, corpus, world = job.config, job.data.train, job.world
     rows = range(0, len(corpus), max(1, len(corpus) // SAMPLE))
     check_special_tokens(base, job.data.tokenizer, (example for row in rows for example in corpus[row]))
-    fingerprint = _fingerprint(base)
+    fingerprint = identity.fingerprint(identity.first_values(base))
     _check_agreement(job, fingerprint)
     with ExitStack() as stack:
         with seeded(world.device, config.seed):
@@ -167,12 +169,3 @@ def _commit(config: TrainConfig) -> str | None:
         if isinstance(cached, str) and not Path(config.model).is_dir():
             return Path(cached).parent.name
     return config.revision
-
-
-def _fingerprint(base: PreTrainedModel) -> str:
-    """A hash of the first values of every weight: enough to tell checkpoints apart, at no cost."""
-    digest = hashlib.sha256()
-    for _, weight in sorted(base.named_parameters()):
-        if weight.is_floating_point() and not hasattr(weight, "quant_state"):  # 4-bit packing differs by device
-            digest.update(weight.detach().flatten()[:64].to("cpu", torch.float32).numpy().tobytes())
-    return digest.hexdigest()[:16]

@@ -173,7 +173,7 @@ def test_a_folder_never_trains_on_its_test_file_or_its_readme(tmp_path):
     assert prepared(tmp_path, eval_split="test").held_out.conversation(0).messages[0] == user("test")
 
 
-@pytest.mark.parametrize("names", [("training_data", "validation_data"), ("TrainSet", "TestSet")])
+@pytest.mark.parametrize("names", [("training_data", "validation_data"), ("TrainSet", "TestSet"), ("data", "test")])
 def test_a_folders_splits_may_be_spelt_out(tmp_path, names):
     for name in names:
         write_jsonl(tmp_path / f"{name}.jsonl", [{"prompt": "q", "completion": name}])

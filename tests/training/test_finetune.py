@@ -11,6 +11,8 @@ from transformers import AutoTokenizer
 
 from lora_ffn import LoraFfnError
 from lora_ffn.cli import main
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.model.load import load_model
 from lora_ffn.runs import read_run
 from lora_ffn.training.checkpoints import saved_steps
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -163,3 +165,9 @@ def test_trackers_and_the_callback_get_every_step(train, monkeypatch):
     for log in (services["wandb"].init().log, services["mlflow"].log_metrics):
         assert [(call.kwargs["step"], call.args[0]["loss"]) for call in log.call_args_list] == [*enumerate(losses, 1)]
     assert "private" not in str(services["wandb"].config.update.call_args.args[0].values())
+
+
+def test_a_model_loaded_in_4_bits_is_recorded_as_such(tiny_folder, tmp_path):
+    model = load_model(ModelOptions(model=tiny_folder, quantize="nf4", dtype="float32"))
+    finetune(model=model, max_steps=1, eval_fraction=0, output=tmp_path, quiet=True)
+    assert read_run(tmp_path).settings["quantize"] == "nf4"
