@@ -1,5 +1,7 @@
 """What the machine can do: its accelerator, its number formats and its free memory."""
 
+import ctypes
+import platform
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -47,6 +49,12 @@ def free_memory(device: torch.device | str) -> int:
             held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in cache)
             free = min(free, max(0, int((CGROUP / limit).read_text()) - held))
     return free
+
+
+def release_freed_memory() -> None:
+    """Hand back to the system what glibc's allocator holds but nothing uses."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_memory(device: torch.device | str) -> int:

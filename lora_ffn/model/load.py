@@ -33,7 +33,7 @@ from transformers import (
 
 from lora_ffn.config.model import Dtype, ModelOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.hardware import default_device, has_bfloat16
+from lora_ffn.model.hardware import default_device, has_bfloat16, release_freed_memory
 from lora_ffn.model.layout import bare_model, find_layout
 
 logger = logging.getLogger(__name__)
@@ -132,10 +132,15 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
         for layer in quantized_layers(model):
             layer.compute_dtype = dtype  # a saved checkpoint may name one that this device lacks
         keep_trainable(model)
+        # The other weights are views of the checkpoint's mapped files, which would keep the unpacked ones in memory.
+        for weight in model.parameters() if device.type == "cpu" else ():
+            if not hasattr(weight, "quant_state"):
+                weight.data = weight.data.clone()
         if any(ffn.kind == "experts" for ffn in find_layout(model).ffns):
             logger.warning(
                 "bitsandbytes cannot quantise stacked experts, so those of %s stay in %s.", options.model, dtype
             )
+    release_freed_memory()  # what the loader's threads freed, no other thread can reuse
     return model.eval()
 
 

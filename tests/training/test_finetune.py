@@ -167,7 +167,7 @@ def test_trackers_and_the_callback_get_every_step(train, monkeypatch):
     assert "private" not in str(services["wandb"].config.update.call_args.args[0].values())
 
 
-def test_a_model_loaded_in_4_bits_is_recorded_as_such(tiny_folder, tmp_path):
+def test_a_model_loaded_in_4_bits_is_recorded_as_such(tiny_folder, train):
     model = load_model(ModelOptions(model=tiny_folder, quantize="nf4", dtype="float32"))
-    finetune(model=model, max_steps=1, eval_fraction=0, output=tmp_path, quiet=True)
-    assert read_run(tmp_path).settings["quantize"] == "nf4"
+    result = train(model=model, max_steps=1)
+    assert read_run(result.output).settings["quantize"] == "nf4"
