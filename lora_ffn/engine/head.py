@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from lora_ffn.data.tree import Tree
+from lora_ffn.engine.products import product
 from lora_ffn.engine.projection import Projection
 
 
 def chunk_rows(device: torch.device) -> int:
     """The most positions whose logits exist at once."""
-    return 256 if device.type == "cpu" else 1024
+    return 512 if device.type == "cpu" else 1024
 
 
 @dataclass(frozen=True)
@@ -68,14 +69,16 @@ def cross_entropy(
         if cap is not None:
             slope = logits.div_(cap).tanh_().square().neg_().add_(1)
             logits *= cap
-        logits = logits.log_softmax(-1)
-        picked = labels.rows[pairs] - rows.start, labels.targets[pairs]
-        losses[pairs] = -logits[picked]
+        # The softmax is taken in place, which halves its memory.
+        row, target = labels.rows[pairs] - rows.start, labels.targets[pairs]
+        picked = logits.sub_(logits.amax(-1, keepdim=True))[row, target]
+        total = logits.exp_().sum(-1)
+        losses[pairs] = total[row].log() - picked
         if scale is not None:
-            logits.exp_()[picked] -= labels.shares[pairs]
+            logits.div_(total[:, None])[row, target] -= labels.shares[pairs]
             if slope is not None:
                 logits *= slope
-            direction, *_ = head.backward(logits.to(hidden.dtype), None, None, need_dx=True)
-            assert direction is not None
+            direction = product(logits.to(hidden.dtype), head.weight(hidden.dtype))
             dhidden[rows] = direction * (labels.counts[rows, None] * (scale * factor))
+        del logits, slope  # before the next chunk's are made
     return losses[labels.pairs], None if scale is None else dhidden

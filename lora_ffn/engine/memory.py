@@ -50,7 +50,7 @@ def _activations(
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
         layer *= 2  # autograd keeps every intermediate
     kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer
-    logits = (tokens * 14 if plain else min(tokens, chunk_rows(device)) * 10) * config.vocab_size
+    logits = (tokens * 14 if plain else min(tokens, chunk_rows(device)) * 6) * config.vocab_size
     return int(SLACK * (kept + max(logits, size * tokens * (4 * d_ff + 4 * d_model))))
 
 
