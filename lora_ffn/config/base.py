@@ -73,6 +73,11 @@ class Options(BaseModel):
         return type(self)(**self.model_dump(exclude_unset=True) | changes)
 
     @classmethod
+    def part_of(cls, options: "Options", **changes: Any) -> Self:
+        """The fields of `options` that this class has."""
+        return cls(**options.model_dump(include=set(cls.model_fields)) | changes)
+
+    @classmethod
     def from_yaml(cls, path: str | Path, **overrides: Any) -> Self:
         """Options from a YAML mapping, whose keys are spelt with dashes or underscores."""
         values = _read_yaml(path)

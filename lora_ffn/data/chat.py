@@ -43,15 +43,15 @@ class Question:
 
 def resolve_system(options: FormatOptions) -> FormatOptions:
     """Only the format options among `options`, with the system file read into `system`."""
-    values = {name: getattr(options, name) for name in FormatOptions.model_fields}
+    changes: dict[str, Any] = {}
     if options.system_file:
         if options.system:
             raise LoraFfnError("Pass --system or --system-file, not both.")
         with open_text(Path(options.system_file).expanduser(), getattr(options, "encoding", "utf-8")) as file:
-            values |= {"system": file.read().strip(), "system_file": None}
-        if not values["system"]:
+            changes = {"system": file.read().strip(), "system_file": None}
+        if not changes["system"]:
             raise LoraFfnError(f"The system file {options.system_file} is empty. Fill it in, or leave the option out.")
-    return FormatOptions(**values)
+    return FormatOptions.part_of(options, **changes)
 
 
 def _read_template(name: str) -> Any:

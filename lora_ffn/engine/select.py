@@ -23,7 +23,7 @@ def open_engine(
 
     When training `together`, all ranks must call this, and they get one verdict.
     """
-    options = EngineOptions(**{name: getattr(options, name) for name in EngineOptions.model_fields})
+    options = EngineOptions.part_of(options)
     plain = PlainEngine(model, options)
     engine: Engine = plain
     if options.engine != "plain":

@@ -14,7 +14,6 @@ from lora_ffn.config.train import RunOptions, SelectionOptions, TrainConfig
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import PreparedData
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inference.load import part
 from lora_ffn.training.display import quote
 from lora_ffn.training.job import Job, plan_job
 from lora_ffn.training.schedule import Schedule
@@ -55,7 +54,9 @@ def plan_variants(
 ) -> list[Variant]:
     """Variants that read the data in the same way share its tokens. `dates` are a resumed study's template dates."""
     split_seed = first_seed if study.split_seed is None else study.split_seed
-    base = part(TrainConfig, study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False)
+    base = TrainConfig.part_of(
+        study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False
+    )
     prepared: dict[str, PreparedData] = {}
 
     def plan(config: TrainConfig) -> Job:

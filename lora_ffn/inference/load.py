@@ -90,11 +90,6 @@ def settled(kind: type[OptionsT], first: Any, model: Any, options: dict[str, Any
     return config.replace(**homes), model
 
 
-def part(kind: type[OptionsT], options: Options, **changes: Any) -> OptionsT:
-    """The fields of `options` that `kind` has."""
-    return kind(**options.model_dump(include=set(kind.model_fields)) | changes)
-
-
 def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions]:
     """The record of a run that has an adapter, and where its base is."""
     record = read_run(folder)
@@ -110,7 +105,7 @@ def _base(options: BaseOptions, name: str, revision: str | None) -> ModelOptions
     """The base that an adapter names, unless the options name another."""
     if options.model:
         name, revision = options.model, None
-    return part(ModelOptions, options, model=name, revision=options.revision or revision)
+    return ModelOptions.part_of(options, model=name, revision=options.revision or revision)
 
 
 def check_base(base: ModelOptions, folder: str) -> None:
@@ -156,7 +151,7 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
     elif name and options.model:
         raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
     elif name := name or options.model:
-        base = part(ModelOptions, options, model=name)
+        base = ModelOptions.part_of(options, model=name)
         if Path(name, FORMAT_FILE).is_file():
             remembered = json.loads(Path(name, FORMAT_FILE).read_bytes())
     else:

@@ -8,7 +8,7 @@ from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import prepare
 from lora_ffn.data.sources import find_sources, is_paths
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inference.load import Target, part
+from lora_ffn.inference.load import Target
 
 _COLUMNS = ("prompt_column", "prompt_template", "completion_column", "text_column")
 
@@ -48,7 +48,7 @@ def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus,
 
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:
     """The target's format over these rows. A run's columns do not apply to data that has none of them."""
-    options = DataOptions(**part(SourceOptions, source).model_dump(), **target.format.model_dump(), eval_fraction=0)
+    options = DataOptions(**SourceOptions.part_of(source).model_dump(), **target.format.model_dump(), eval_fraction=0)
     named = [f"{{{name}}}" for name in (options.prompt_column, options.completion_column, options.text_column) if name]
     remembered = _squeezed("".join(named) + (options.prompt_template or ""))
     if not remembered or any(getattr(source, name) for name in _COLUMNS):
