@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from lora_ffn.data.tree import Tree
 from lora_ffn.engine.blocks import Block, cut_blocks
-from lora_ffn.engine.products import compute_dtype
+from lora_ffn.engine.products import compute_dtype, products
 
 IMPLEMENTATION = "lora_ffn_tree"
 KEPT_SCORES = 2**19  # attention weights that a head keeps for the backward pass; the rest are recomputed
@@ -18,7 +18,7 @@ KEPT_SCORES = 2**19  # attention weights that a head keeps for the backward pass
 
 def _weights(query: Tensor, key: Tensor, block: Block, softcap: float | None) -> tuple[Tensor, Tensor | None]:
     """softmax(cap(q kᵀ) + mask) and the cap's slope. q is [kv heads, queries · group, width]."""
-    scores, slope = query @ key.mT, None
+    scores, slope = products(query, key.mT), None
     if softcap is not None:
         slope = 1 - scores.div_(softcap).tanh_().square()
         scores.mul_(softcap)
@@ -45,7 +45,7 @@ class _BlockAttention(torch.autograd.Function):
         for block in blocks:
             rows = query[:, block.queries]
             weights, _ = _weights(rows.flatten(1, 2), block.gather(key), block, softcap)
-            output[block.queries] = (weights @ block.gather(value)).unflatten(1, rows.shape[1:3]).transpose(0, 1)
+            output[block.queries] = products(weights, block.gather(value)).unflatten(1, rows.shape[1:3]).transpose(0, 1)
             room -= rows.shape[1] * block.key_count
             kept.append(weights if room >= 0 else None)
         ctx.save_for_backward(query, key, value, *kept)
@@ -64,12 +64,12 @@ class _BlockAttention(torch.autograd.Function):
             keys, slope = block.gather(key), None
             if weights is None:
                 weights, slope = _weights(rows, keys, block, ctx.softcap)
-            dscores = torch._softmax_backward_data(drows @ block.gather(value).mT, weights, -1, weights.dtype)
+            dscores = torch._softmax_backward_data(products(drows, block.gather(value).mT), weights, -1, weights.dtype)
             if slope is not None:
                 dscores *= slope
-            dquery[block.queries] = (dscores @ keys).unflatten(1, (-1, query.shape[2])).transpose(0, 1)
-            block.scatter_add(dkey, dscores.mT @ rows)
-            block.scatter_add(dvalue, weights.mT @ drows)
+            dquery[block.queries] = products(dscores, keys).unflatten(1, (-1, query.shape[2])).transpose(0, 1)
+            block.scatter_add(dkey, products(dscores.mT, rows))
+            block.scatter_add(dvalue, products(weights.mT, drows))
         return dquery.mul_(ctx.scale), dkey.to(key.dtype), dvalue.to(value.dtype), None, None, None
 
 

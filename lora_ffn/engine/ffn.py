@@ -33,7 +33,8 @@ def _is_only_a_gate(ffn: Ffn) -> bool:
     modes = [(module, "training", True) for module in ffn.module.modules()]
     try:
         with patched([*inward, (ffn.module, ffn.down, lambda hidden: hidden), *modes]):
-            return torch.allclose(ffn.module.forward(x), ffn.act(x[..., :1] * gate) * (x[..., :1] * up))
+            expected = ffn.act(x[..., :1] * gate) * (x[..., :1] * up)
+            return torch.allclose(ffn.module.forward(x), expected) and ffn.act(x) is not x  # we overwrite its output
     except (RuntimeError, TypeError, AttributeError):  # it has further weights or arguments
         return False
 
@@ -55,7 +56,7 @@ class _GatedFfn(torch.autograd.Function):
         *inward, down = matrices
         outputs, lows = zip(*(matrix.forward(x) for matrix in inward), strict=True)
         gate, up = _gate_and_up(list(outputs))
-        y, down_low = down.forward(act(gate) * up)
+        y, down_low = down.forward(act(gate).mul_(up))
         ctx.matrices, ctx.act = matrices, act
         ctx.save_for_backward(x if any(low is not None for low in lows) else None, gate, up, down_low, *lows)
         return y
@@ -69,8 +70,8 @@ class _GatedFfn(torch.autograd.Function):
             activated = ctx.act(gate)
         hidden = None if down_low is None else activated * up
         dhidden, *down_grads = down.backward(grads[0], hidden, down_low, True)
-        dup = dhidden * activated
-        [dgate] = torch.autograd.grad(activated, gate, dhidden.mul_(up))
+        [dgate] = torch.autograd.grad(activated, gate, dhidden)
+        dgate, dup = dgate.mul_(up), dhidden.mul_(activated)
         doutputs = [torch.cat([dgate, dup], dim=1)] if len(inward) == 1 else [dgate, dup]
         dx, adapter_grads = None, []
         for matrix, dy, low in zip(inward, doutputs, lows, strict=True):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lora_ffn.data.tree import Tree
-from lora_ffn.engine.products import product
+from lora_ffn.engine.products import in_slices, products
 from lora_ffn.engine.projection import Projection
 
 
@@ -59,10 +59,14 @@ def cross_entropy(
     A row's gradient is count · (softmax(logits) - its targets' shares) W, so no logits outlive their chunk.
     """
     factor, cap = _logit_rule(config)
+    weight = in_slices(head.weight(hidden.dtype))
+    slices, width, _ = weight.shape
     losses = torch.empty_like(labels.shares)
     dhidden = torch.empty_like(hidden)
     for rows, pairs in labels.chunks:
-        logits = head.forward(hidden[rows])[0].float()
+        logits = products(hidden[rows].expand(slices, -1, -1), weight.mT).float()  # [slices, rows, width]
+        if head.bias is not None:
+            logits += head.bias.view(slices, 1, width)
         if factor != 1:
             logits *= factor
         slope = None
@@ -71,14 +75,15 @@ def cross_entropy(
             logits *= cap
         # The softmax is taken in place, which halves its memory.
         row, target = labels.rows[pairs] - rows.start, labels.targets[pairs]
-        picked = logits.sub_(logits.amax(-1, keepdim=True))[row, target]
-        total = logits.exp_().sum(-1)
+        places = target // width, row, target % width
+        picked = logits.sub_(logits.amax(2, keepdim=True).amax(0))[places]
+        total = logits.exp_().sum(2).sum(0)
         losses[pairs] = total[row].log() - picked
         if scale is not None:
-            logits.div_(total[:, None])[row, target] -= labels.shares[pairs]
+            logits.div_(total[:, None])[places] -= labels.shares[pairs]
             if slope is not None:
                 logits *= slope
-            direction = product(logits.to(hidden.dtype), head.weight(hidden.dtype))
+            direction = products(logits.to(hidden.dtype), weight).sum(0)
             dhidden[rows] = direction * (labels.counts[rows, None] * (scale * factor))
         del logits, slope  # before the next chunk's are made
     return losses[labels.pairs], None if scale is None else dhidden

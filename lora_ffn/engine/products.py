@@ -1,11 +1,15 @@
 """Matrix products, each through the best kernel that PyTorch has for the hardware."""
 
-from functools import cache, lru_cache
+import math
+from functools import cache
 
 import torch
 from torch import Tensor
 
 from lora_ffn.model.hardware import has_bfloat16
+
+WORTH_SHARING = 2**24  # multiplications, below which more calls cost more than idle threads
+THIN = 64  # a product with a side this short is bound by memory, as a LoRA factor's is
 
 
 @cache
@@ -19,14 +23,10 @@ def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if native or dtype.itemsize > 2 else torch.float32
 
 
-@lru_cache(maxsize=256)
-def prefers_onednn(inner: int, columns: int) -> bool:
-    """Whether to multiply float32 by an [inner, columns] matrix through oneDNN, instead of PyTorch's default, MKL.
-
-    MKL leaves AVX-512 unused on AMD processors. With AVX2 it falls behind only on a matrix as wide as a head.
-    """
-    kind = torch.backends.cpu.get_cpu_capability() if torch.backends.mkldnn.is_available() else None
-    return min(inner, columns) > 64 and (kind == "AVX512" or (kind == "AVX2" and columns > 16 * inner))
+@cache
+def prefers_onednn() -> bool:
+    """Whether to multiply float32 through oneDNN instead of MKL, which leaves AVX-512 unused on AMD processors."""
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -34,7 +34,38 @@ def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     wide = compute_dtype(left.dtype, left.device)
     if wide != left.dtype:
         return product(left.to(wide), right.to(wide), None if onto is None else onto.to(wide)).to(left.dtype)
-    if left.is_cpu and wide == torch.float32 and prefers_onednn(*right.shape):
-        result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return result if onto is None else result.add_(onto)
+    if _is_cpu_float32(left) and min(right.shape) > THIN:
+        if prefers_onednn():
+            result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+            return result if onto is None else result.add_(onto)
+        if onto is None and len(left) <= THIN and right.is_contiguous():  # MKL would share out the few rows
+            strips = right.unflatten(1, (math.gcd(right.shape[1], torch.get_num_threads()), -1)).transpose(0, 1)
+            return products(left.expand(len(strips), -1, -1), strips).transpose(0, 1).flatten(1)
     return left @ right if onto is None else onto.addmm_(left, right)
+
+
+def products(left: Tensor, right: Tensor) -> Tensor:
+    """left[i] @ right[i] for each i.
+
+    MKL gives each thread whole products, so all threads take those that are left over together.
+    """
+    if len(left) == 1:
+        return product(left[0], right[0])[None]
+    spare = len(left) % torch.get_num_threads()
+    if spare in (0, len(left)) or not _is_cpu_float32(left) or left.numel() * right.shape[2] < WORTH_SHARING:
+        return torch.bmm(left, right)
+    result = left.new_empty(*left.shape[:2], right.shape[2])
+    torch.bmm(left[:-spare], right[:-spare], out=result[:-spare])
+    for i in range(-spare, 0):
+        torch.mm(left[i], right[i], out=result[i])
+    return result
+
+
+def in_slices(weight: Tensor) -> Tensor:
+    """[out, in] -> [slices, out / slices, in]. MKL slows on a matrix as wide as a head, so it gets several."""
+    suited = 32 if _is_cpu_float32(weight) and not prefers_onednn() else 1
+    return weight.unflatten(0, (math.gcd(len(weight), suited), -1))
+
+
+def _is_cpu_float32(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32

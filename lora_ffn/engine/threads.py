@@ -21,12 +21,14 @@ def _launcher_chose_one_thread() -> bool:
 
 
 def tune_process() -> None:
-    """Use every core unless the user chose a number, and keep freed memory. Call it before importing torch."""
+    """Use every core unless the user chose a number, and tune the allocator. Call it before importing torch."""
     if _launcher_chose_one_thread():
         cores = psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
         os.environ["OMP_NUM_THREADS"] = str(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages for large tensors
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and pays for its page faults again at every step.
         trim_threshold, mmap_threshold = -1, -3

@@ -26,8 +26,8 @@ from lora_ffn import LoraFfnError
 from lora_ffn.cli.flags import parse
 
 HERE = Path(__file__).parent
-# The peers get the allocator setting that lora_ffn gives itself.
-KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33)}
+# The peers get the allocator settings that lora_ffn gives itself.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**32), "MALLOC_TRIM_THRESHOLD_": str(2**33), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 @dataclass(frozen=True)
@@ -66,9 +66,7 @@ def time_ours(options: Benchmark, work: Workload, output: Path) -> Timing:
 
 def time_peer(peer: str, options: Benchmark, work: Workload, output: Path) -> Timing:
     job = json.dumps([peer, options.model_dump(), asdict(work), str(output)])
-    stdout, seconds = execute(
-        [sys.executable, str(HERE / "peers.py"), job], {} if peer == "trl-default" else KEEP_MEMORY
-    )
+    stdout, seconds = execute([sys.executable, str(HERE / "peers.py"), job], {} if peer == "trl-default" else ALLOCATOR)
     ends, losses, peak = json.loads(stdout.splitlines()[-1])
     return Timing(sum(work.tokens[1:]) / (ends[-1] - ends[0]), peak, seconds, losses)
 

@@ -47,7 +47,7 @@ def test_rows_longer_than_a_block_a_chunk_and_the_window(monkeypatch, family, fu
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda *shape: min(shape) > 64)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
     model = tiny_model(hidden_size=96, intermediate_size=128, mlp_bias=True)
     assert_matches_stock(fast(model, "all_linear"), branching_rows())
 
