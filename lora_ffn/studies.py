@@ -63,7 +63,7 @@ def compare(
     if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
         check_replies([variants[0].scoring.conversation(row) for row in range(len(variants[0].scoring))])
     record = describe(config, variants, list(named), first_seed, earlier)
-    progress = Progress(Display(quiet or not world.is_main), folder, variants, first_seed, config.all_seeds, world.size)
+    progress = Progress(Display(quiet or not world.is_main), folder, variants, record, config.all_seeds, world.size)
     progress.plan(list(named))
 
     with ExitStack() as stack:
@@ -74,6 +74,7 @@ def compare(
             folder=folder,
             config=config,
             first_seed=first_seed,
+            search=record.search,
             metrics=list(named.values()),
             base_for=base_loader(loaded),
             check_base=partial(check_same_base, folder),

@@ -3,29 +3,26 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from lora_ffn.config.base import flag
-from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.study import StudyConfig
-from lora_ffn.config.train import RunOptions
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
 from lora_ffn.training.folder import RUNS, locked
+from lora_ffn.training.resume import FILES, MAY_CHANGE
 from lora_ffn.training.storage import publishing, remove
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STUDY = "study.json"
 CSV, JSON, REPORT, PICTURE = "results.csv", "results.json", "report.html", "study.png"
 _PRODUCTS = (CSV, JSON, REPORT, PICTURE, TRIALS)
-# Files are compared by the tokens that they give, so they may move.
-_MAY_CHANGE = {*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remote_code", "lr"}
-_FILES = {"data", "eval_data", "system_file", "chat_template"}
 
 
 @dataclass(frozen=True)
@@ -34,6 +31,8 @@ class StudyRecord:
     """It draws the held-out rows and runs the rate search, whichever seeds are added later."""
     variants: dict[str, dict[str, Any]]
     """For each variant ever run here, all that its scores depend on."""
+    search: Search = field(default_factory=Search)
+    """Kept for the study's life, so that all its variants get their rates in the same way."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -59,7 +58,7 @@ def describe(
     """The record of the study as it now stands. Refuses scores that cannot be compared with each other."""
     described = {}
     for variant in variants:
-        options = variant.job.config.model_dump(mode="json", exclude=_MAY_CHANGE | _FILES)
+        options = variant.job.config.model_dump(mode="json", exclude={*MAY_CHANGE, *FILES, "lr"})
         options |= {"metrics": metrics, "extract": config.extract, "max_new_tokens": config.max_new_tokens}
         described[variant.name] = {flag(name): value for name, value in options.items()} | {
             "the data's fingerprint": variant.job.data.fingerprint,
@@ -132,9 +131,11 @@ def _check_vacant(folder: Path, config: StudyConfig) -> None:
 
 def _read(folder: Path) -> StudyRecord:
     try:
-        record = StudyRecord(**json.loads((folder / STUDY).read_bytes()))
-    except (ValueError, TypeError) as error:
+        stored = json.loads((folder / STUDY).read_bytes())
+        version = stored["format_version"]
+        if version > FORMAT_VERSION:
+            raise LoraFfnError(f"{folder} was written by a newer lora_ffn. Upgrade to resume it.")
+        search = Search(halve_at=1, choose_at=2) if version == 1 else Search(**stored["search"])
+        return StudyRecord(stored["first_seed"], stored["variants"], search)
+    except (ValueError, TypeError, KeyError) as error:
         raise LoraFfnError(f"Cannot read {folder / STUDY} ({error}). Restore it, or pass --overwrite.") from None
-    if record.format_version > FORMAT_VERSION:
-        raise LoraFfnError(f"{folder} was written by a newer lora_ffn. Upgrade to resume it.")
-    return record

@@ -4,7 +4,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-from lora_ffn.experiments.search import extra_steps, rungs
+from lora_ffn.experiments.folder import StudyRecord
 from lora_ffn.experiments.trials import Trial, read_trial
 from lora_ffn.experiments.variants import Variant
 from lora_ffn.training.display import Display
@@ -16,10 +16,17 @@ SECONDS_BETWEEN_LINES = 60
 
 class Progress:
     def __init__(
-        self, display: Display, folder: Path, variants: list[Variant], first_seed: int, seeds: list[int], processes: int
+        self,
+        display: Display,
+        folder: Path,
+        variants: list[Variant],
+        record: StudyRecord,
+        seeds: list[int],
+        processes: int,
     ) -> None:
         self.display, self.folder, self.variants, self.processes = display, folder, variants, processes
-        self.first_seed, self.seeds = first_seed, list(dict.fromkeys([first_seed, *seeds]))
+        self.first_seed, self.search = record.first_seed, record.search
+        self.seeds = list(dict.fromkeys([record.first_seed, *seeds]))
         self.step_seconds: list[float] = []
         self.score_seconds: float | None = None
         self.next_line = 0.0
@@ -68,8 +75,8 @@ class Progress:
                     continue
                 seconds += steps * per_step + (self.score_seconds or len(variant.scoring) * per_row)
                 if seed == self.first_seed:
-                    measured = sum([rates, *(kept for _, kept in rungs(rates, steps))][:-1])
+                    measured = sum([rates, *(kept for _, kept in self.search.rungs(rates, steps))][:-1])
                     measured -= sum(len(trial.choosing_loss) for trial in trials)
-                    searched = extra_steps(rates, steps) - sum(len(trial.log) for trial in trials)
+                    searched = self.search.extra_steps(rates, steps) - sum(len(trial.log) for trial in trials)
                     seconds += searched * per_step + measured * len(variant.choosing) * per_row
         return max(0, seconds / self.processes - step * per_step)

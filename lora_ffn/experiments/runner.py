@@ -12,7 +12,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lora_ffn.config.model import ModelOptions
-from lora_ffn.experiments.search import rank_rates
 from lora_ffn.experiments.trials import TRIALS, Bench, Trials, folder_name
 from lora_ffn.experiments.variants import Variant, key_of
 from lora_ffn.training.job import Job, load_base
@@ -31,7 +30,7 @@ def run_trials(bench: Bench, variants: list[Variant]) -> dict[str, float | None]
                 continue
             with suppress(Timeout), _lock(bench.folder, variant, seed), Trials(bench, variant, seed) as trials:
                 if seed == bench.first_seed:
-                    ranked = rank_rates(variant.lrs, variant.job.schedule.steps, trials.choosing_loss)
+                    ranked = bench.search.rank(variant.lrs, variant.job.schedule.steps, trials.choosing_loss)
                     rates[variant.name] = next(filter(trials.finishes, ranked), None)
                 elif lr := rates[variant.name]:
                     trials.finishes(lr)

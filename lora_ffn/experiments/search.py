@@ -5,27 +5,38 @@ Every trial follows the full-length schedule and is only paused, so the winner's
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 
-def rungs(rates: int, steps: int) -> list[tuple[int, int]]:
-    """(step, rates kept): half, but at least two, after a sixth of the run, and one after a third."""
-    half = max(2, math.ceil(rates / 2))
-    return [(math.ceil(steps / 6), half)] * (rates > half) + [(math.ceil(steps / 3), 1)] * (rates > 1)
+@dataclass(frozen=True)
+class Search:
+    """When rates are dropped, in sixths of a run.
 
+    A high rate often spikes in its first steps, and its noise hides its lead until the schedule has decayed. So the
+    first cut waits out the spikes, and the second comes when a cosine schedule is down to a quarter.
+    """
 
-def extra_steps(rates: int, steps: int) -> int:
-    """The steps that the losers cost."""
-    total = 0
-    for step, kept in rungs(rates, steps):
-        total, rates = total + (rates - kept) * step, kept
-    return total
+    halve_at: int = 2
+    choose_at: int = 4
 
+    def rungs(self, rates: int, steps: int) -> list[tuple[int, int]]:
+        """(step, rates kept): first half, but at least two, and then one."""
+        half = max(2, math.ceil(rates / 2))
+        cuts = [(self.halve_at, half)] * (rates > half) + [(self.choose_at, 1)] * (rates > 1)
+        return [(math.ceil(steps * sixths / 6), kept) for sixths, kept in cuts]
 
-def rank_rates(lrs: Sequence[float], steps: int, loss_at: Callable[[float, int], float]) -> list[float]:
-    """The rates, best first. `loss_at(lr, step)` trains that far, and is infinite for a trial that diverged."""
-    alive, dropped = list(lrs), list[float]()
-    for step, kept in rungs(len(lrs), steps):
-        losses = {lr: loss_at(lr, step) for lr in alive}
-        alive.sort(key=losses.__getitem__)
-        alive, dropped = alive[:kept], alive[kept:] + dropped
-    return alive + dropped
+    def extra_steps(self, rates: int, steps: int) -> int:
+        """The steps that the losers cost."""
+        total = 0
+        for step, kept in self.rungs(rates, steps):
+            total, rates = total + (rates - kept) * step, kept
+        return total
+
+    def rank(self, lrs: Sequence[float], steps: int, loss_at: Callable[[float, int], float]) -> list[float]:
+        """The rates, best first. `loss_at(lr, step)` trains that far, and is infinite for a trial that diverged."""
+        alive, dropped = list(lrs), list[float]()
+        for step, kept in self.rungs(len(lrs), steps):
+            losses = {lr: loss_at(lr, step) for lr in alive}
+            alive.sort(key=losses.__getitem__)
+            alive, dropped = alive[:kept], alive[kept:] + dropped
+        return alive + dropped

@@ -17,6 +17,7 @@ from pydantic import TypeAdapter, ValidationError
 from lora_ffn.config.inference import ScoreOptions
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.variants import Variant
 from lora_ffn.inference.decode import complete, reply_text
 from lora_ffn.inference.score import Metric, last_text, score
@@ -96,6 +97,7 @@ class Bench:
     folder: Path
     config: StudyConfig
     first_seed: int
+    search: Search
     metrics: Sequence[Metric]
     base_for: Callable[[Job], Any]
     check_base: Callable[[RunRecord], None]

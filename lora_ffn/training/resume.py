@@ -10,8 +10,8 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RunRecord
 
 # Files are compared by the tokens that they give, so they may move.
-_FILES = ("data", "eval_data", "system_file", "chat_template")
-_MAY_CHANGE = (*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remote_code")
+FILES = ("data", "eval_data", "system_file", "chat_template")
+MAY_CHANGE = (*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remote_code")
 
 
 def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
@@ -22,12 +22,12 @@ def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
 
 
 def same_command(config: TrainConfig, earlier: RunRecord) -> bool:
-    return not _changed_settings(inherit(config, earlier).model_dump(), earlier.settings, _MAY_CHANGE)
+    return not _changed_settings(inherit(config, earlier).model_dump(), earlier.settings, MAY_CHANGE)
 
 
 def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
     respelt = ["model"] if record.base["name"] == earlier.base["name"] else []  # another path to the same folder
-    changes = _changed_settings(record.settings, earlier.settings, (*_MAY_CHANGE, *_FILES, *respelt))
+    changes = _changed_settings(record.settings, earlier.settings, (*MAY_CHANGE, *FILES, *respelt))
     if record.data_fingerprint != earlier.data_fingerprint:
         changes.append("the data has changed (its rows, their tokens or the held-out split)")
     elif not changes and record.schedule != earlier.schedule:

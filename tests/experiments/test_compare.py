@@ -105,7 +105,7 @@ def test_losers_stop_early_and_nothing_is_loaded_or_trained_twice(small, tmp_pat
     compare(**small, output=tmp_path)
     assert calls == ["prepare", "load_base"]
     for strategy in small["strategies"]:
-        assert [steps.count((strategy, lr, 0)) for lr in small["lrs"]] == [1, 2, 6]
+        assert [steps.count((strategy, lr, 0)) for lr in small["lrs"]] == [2, 4, 6]
         assert [steps.count((strategy, lr, 1)) for lr in small["lrs"]] == [0, 0, 6]
     assert not list(tmp_path.glob("trials/*/checkpoints"))
 
@@ -132,6 +132,19 @@ def test_a_study_grows_without_repeating_a_trial(study, small, tmp_path, steps):
     assert [len(variant.scored) for variant in result.variants] == [3, 3, 3]
 
 
+def test_a_study_of_format_1_keeps_its_trials_and_its_search(tmp_path, monkeypatch, steps):
+    tests = Path(__file__).parents[1]
+    for stored in (tests / "training" / "format-1", tests / "experiments" / "format-1"):
+        shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    options = json.loads(Path("options.json").read_bytes()) | {"resume": True}
+    before = {path: path.read_bytes() for path in Path("study/trials").rglob("*") if path.is_file()}
+    assert compare(**options).recommended.lr == 1e-4 and not steps
+    compare(**options | {"strategies": ["minimal", "down"]})
+    assert sorted(steps.count(("down", lr, 0)) for lr in options["lrs"]) == [2, 6] and len(steps) == 8
+    assert all(path.read_bytes() == content for path, content in before.items())
+
+
 def test_a_study_gains_a_rate(study, small, tmp_path):
     compare(**small | ONE | {"lrs": small["lrs"][:2]}, output=tmp_path)
     result = compare(**small | ONE, output=tmp_path, resume=True)
@@ -153,7 +166,7 @@ def test_a_stopped_study_resumes_to_the_same_results(study, small, tmp_path, ste
     with pytest.raises(LoraFfnError, match="--resume"):
         compare(**options)
     assert outcomes(compare(**options, resume=True)) == outcomes(study)[:4]
-    assert len(set(steps)) == 4 and len(steps) <= 15 + 1  # only the abandoned step is begun twice
+    assert len(set(steps)) == 4 and len(steps) <= 18 + 1  # only the abandoned step is begun twice
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ffn.experiments.search import extra_steps, rank_rates
+from lora_ffn.experiments.search import Search
 
 
 def search(lrs, steps, loss):
@@ -13,18 +13,26 @@ def search(lrs, steps, loss):
         reached[lr] = step
         return loss(lr, step)
 
-    return rank_rates(lrs, steps, loss_at), reached
+    return Search().rank(lrs, steps, loss_at), reached
 
 
-def test_three_rates_cost_half_a_run_more_than_one():
+def test_three_rates_cost_one_run_more_than_one():
     ranked, reached = search([1, 2, 3], 60, lambda lr, step: abs(lr - 2.2))
     assert ranked == [2, 3, 1]
-    assert reached == {1: 10, 2: 20, 3: 20}
-    assert extra_steps(3, 60) == 30
+    assert reached == {1: 20, 2: 40, 3: 40}
+    assert Search().extra_steps(3, 60) == 60
 
 
 def test_a_slow_starter_can_overtake():
-    assert search([1, 2, 3], 60, lambda lr, step: -lr if step == 10 else lr)[0][0] == 2
+    assert search([1, 2, 3], 60, lambda lr, step: -lr if step == 20 else lr)[0][0] == 2
+
+
+def test_a_high_rate_that_spikes_early_and_is_noisy_until_the_decay_still_wins():
+    def loss(lr, step):
+        noise = 2 if step < 15 else 0.4 if step < 30 else 0
+        return 3 - lr / 4 + (noise if lr == 3 else 0)
+
+    assert search([1, 2, 3], 60, loss)[0][0] == 3
 
 
 def test_a_lone_rate_is_never_measured():
@@ -35,5 +43,5 @@ def test_a_lone_rate_is_never_measured():
 def test_steady_losses_are_ranked_in_order_at_the_announced_cost(losses, steps):
     ranked, reached = search(range(len(losses)), steps, lambda lr, step: losses[lr])
     assert [losses[lr] for lr in ranked] == sorted(losses)
-    assert sum(reached[lr] for lr in ranked[1:]) == extra_steps(len(losses), steps)
+    assert sum(reached[lr] for lr in ranked[1:]) == Search().extra_steps(len(losses), steps)
     assert max(reached.values()) <= steps
