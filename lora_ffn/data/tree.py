@@ -21,6 +21,10 @@ class Tree:
     targets: np.ndarray  # [labels] the token to predict
     owners: np.ndarray  # [labels] the index of the label's example
 
+    def chain_edges(self) -> list[int]:
+        """Where each chain begins, and then the number of nodes. In a chain each node is the parent of the next."""
+        return [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.tokens)]
+
 
 @dataclass(frozen=True)
 class _Branch:

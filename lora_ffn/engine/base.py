@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.engine.transfer import upload
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import find_layout
 
@@ -80,8 +82,8 @@ class Engine(ABC):
             losses += [self._pass([examples[i] for i in batch], scale, training) for batch in batches]
             for _ in range(fillers):
                 self._pass([_FILLER], None if scale is None else 0.0, training)
-        order = torch.tensor([i for batch in batches for i in batch], dtype=torch.long).argsort()
-        return torch.cat(losses)[order.to(self.device)]
+        order = np.argsort([i for batch in batches for i in batch])
+        return torch.cat(losses)[upload(order, self.device)]
 
     @abstractmethod
     def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:

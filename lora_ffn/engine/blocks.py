@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from lora_ffn.data.tree import Tree
+from lora_ffn.engine.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,8 @@ class Block:
 
 def _edges(tree: Tree, size: int, cut_chains: bool) -> list[int]:
     """Where blocks begin. Short chains of nodes are joined up to `size`, and long ones cut evenly."""
-    chains = [0, *(np.flatnonzero(np.diff(tree.positions) != 1) + 1).tolist(), len(tree.tokens)]
     edges = [0]
-    for start, stop in pairwise(chains):
+    for start, stop in pairwise(tree.chain_edges()):
         if stop - edges[-1] > size:
             pieces = math.ceil((stop - start) / size) if cut_chains else 1
             edges += [start + (stop - start) * piece // pieces for piece in range(pieces)]
@@ -62,8 +61,8 @@ def cut_blocks(tree: Tree, window: int | None, size: int, like: Tensor, fused: b
             if window is not None:
                 hidden |= tree.positions[queries] - tree.positions[keys] >= window
             first = 0 if fused else hidden.any(axis=0).argmax()
-            mask = torch.from_numpy(np.where(hidden[:, first:], -np.inf, 0).astype(np.float32)).to(like)
+            mask = upload(np.where(hidden[:, first:], -np.inf, 0).astype(np.float32), like.device).to(like.dtype)
         contiguous = stop - keys[0] == len(keys)
-        index = slice(int(keys[0]), stop) if contiguous else torch.from_numpy(keys).to(like.device)
+        index = slice(int(keys[0]), stop) if contiguous else upload(keys, like.device)
         blocks.append(Block(slice(start, stop), index, len(keys), mask))
     return blocks

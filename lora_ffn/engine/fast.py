@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lora_ffn.config.engine import EngineOptions
@@ -17,6 +16,7 @@ from lora_ffn.engine.ffn import fused_ffn, is_fusable
 from lora_ffn.engine.head import Labels, cross_entropy
 from lora_ffn.engine.pointwise import fast_norm, fast_rotary
 from lora_ffn.engine.projection import Projection, is_frozen_linear, is_projection, project
+from lora_ffn.engine.transfer import upload
 from lora_ffn.model.layout import Layout
 from lora_ffn.model.load import fixed_rope_length
 
@@ -88,9 +88,11 @@ class FastEngine(Engine):
             examples = [Example([*examples[0].input_ids, 0], [*examples[0].labels, IGNORE])]
         tree = build_tree(examples, self._shares(training))
         labels = Labels.of(tree, self.device)
-        inputs: dict[str, Any] = {"input_ids": torch.from_numpy(tree.tokens).to(self.device)[None]}
+        inputs: dict[str, Any] = {"input_ids": upload(tree.tokens, self.device)[None]}
         if self.trees:
-            inputs["position_ids"] = torch.from_numpy(tree.positions).to(self.device)[None]
+            inputs["position_ids"] = upload(tree.positions, self.device)[None]
+            # Without a mask, transformers reads the positions back from the device to look for packed rows.
+            inputs["attention_mask"] = inputs["input_ids"].new_ones(1, len(tree.tokens), dtype=bool)
             inputs["tree_attention"] = TreeAttention(tree)
         results = []
 

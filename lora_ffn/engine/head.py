@@ -12,6 +12,7 @@ from torch import Tensor
 from lora_ffn.data.tree import Tree
 from lora_ffn.engine.products import in_slices, products
 from lora_ffn.engine.projection import Projection
+from lora_ffn.engine.transfer import upload
 
 
 def chunk_rows(device: torch.device) -> int:
@@ -41,7 +42,7 @@ class Labels:
         chunks = [(slice(a, b), slice(*np.searchsorted(rows, [a, b]))) for a, b in pairwise(edges)]
         shares = (repeats / counts[rows]).astype(np.float32)
         arrays = nodes, counts, rows, targets, shares, pairs, tree.owners
-        return cls(chunks, *(torch.from_numpy(array).to(device) for array in arrays))
+        return cls(chunks, *(upload(array, device) for array in arrays))
 
 
 def _logit_rule(config: Any) -> tuple[float, float | None]:

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from lora_ffn.config.engine import EngineOptions
-from lora_ffn.engine.attention import KEPT_SCORES, has_fused_kernel
+from lora_ffn.engine.attention import has_fused_kernel
 from lora_ffn.engine.base import Engine
+from lora_ffn.engine.block_attention import KEPT_SCORES
 from lora_ffn.engine.head import chunk_rows
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import free_memory
@@ -17,6 +18,7 @@ from lora_ffn.model.load import default_device
 GIB = 2**30
 RUNTIME = 600 * 2**20  # the interpreter and libraries on a CPU; the context and workspaces on a GPU
 NF4_BYTES = 0.5 + 4 / 64  # four bits a weight, and at most a float32 scale for each 64
+BYTES_PER_PARAMETER = 16  # trainable, in float32: the weight, its gradient and AdamW's two moments
 SLACK = 1.15  # what the allocator holds beyond the live activations
 
 
@@ -25,7 +27,7 @@ class MemoryEstimate:
     """Bytes on one device at the peak of a training step."""
 
     weights: int
-    optimizer: int  # the adapters, their gradients and AdamW's two moments, in float32
+    optimizer: int
     activations: int
     runtime: int = RUNTIME
 
@@ -76,7 +78,7 @@ def estimate_memory(
     whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
     activations = _activations(layout, tokens, dtype, device or default_device(), checkpointing)
-    return MemoryEstimate(weights, 16 * trainable, activations)
+    return MemoryEstimate(weights, BYTES_PER_PARAMETER * trainable, activations)
 
 
 def check_fits(

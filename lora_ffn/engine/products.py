@@ -38,9 +38,10 @@ def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
         if prefers_onednn():
             result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
             return result if onto is None else result.add_(onto)
-        if onto is None and len(left) <= THIN and right.is_contiguous():  # MKL would share out the few rows
-            strips = right.unflatten(1, (math.gcd(right.shape[1], torch.get_num_threads()), -1)).transpose(0, 1)
-            return products(left.expand(len(strips), -1, -1), strips).transpose(0, 1).flatten(1)
+        strips = math.gcd(right.shape[1], torch.get_num_threads())
+        if onto is None and len(left) <= THIN and strips > 1 and right.is_contiguous():  # MKL would split the few rows
+            columns = right.unflatten(1, (strips, -1)).transpose(0, 1)
+            return torch.bmm(left.expand(strips, -1, -1), columns).transpose(0, 1).flatten(1)
     return left @ right if onto is None else onto.addmm_(left, right)
 
 

@@ -3,11 +3,10 @@
 from statistics import mean
 from typing import Any
 
+from lora_ffn.engine.memory import BYTES_PER_PARAMETER
 from lora_ffn.experiments.results import StudyResult, VariantResult
 from lora_ffn.experiments.trials import trial_folder
 from lora_ffn.experiments.verdict import Difference
-
-BYTES_PER_PARAMETER = 16  # float32: the weight, its gradient and AdamW's two moments
 
 
 def trial_rows(result: StudyResult) -> list[dict[str, Any]]:

@@ -97,15 +97,12 @@ class Trainer:
         """Run the next optimizer step and add it to the log."""
         start, number = time.perf_counter(), len(self.log) + 1
         examples = _examples(self.corpus, self.schedule.rows(number))
-        loss, norm, self.loss_scale = self._gradients(examples, number)
-        if self.config.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), self.config.max_grad_norm, norm)
+        loss, grad_norm, self.loss_scale = self._gradients(examples, number)
         lr = self.schedule.lr(number)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group["lr_multiple"]
         self.optimizer.step()
         self.optimizer.zero_grad()
-        grad_norm = norm.item()  # read last, so that a GPU has finished when the clock stops
         tokens = sum(len(example.input_ids) for example in examples)
         self.log.append(Step(number, loss, lr, grad_norm, tokens, time.perf_counter() - start))
         return self.log[-1]
@@ -116,7 +113,7 @@ class Trainer:
         total, labels, rows = 0.0, 0, range(len(self.held_out))
         for start in rows[::EVAL_ROWS_AT_ONCE]:
             examples = _examples(self.held_out, rows[start : start + EVAL_ROWS_AT_ONCE])
-            total += self._together(self.engine.losses, examples, exchanged=[])
+            total += _read(*self._together(self.engine.losses, examples, exchanged=[]))[0]
             labels += sum(example.label_count for example in examples)
         if not math.isfinite(total):
             raise Diverged.at(len(self.log), "held-out loss")
@@ -146,8 +143,8 @@ class Trainer:
             self.optimizer.state[self.parameters[name]][key] = value.to(self.parameters[name].device, copy=True)
         self.log, self.loss_scale = list(state.log), state.loss_scale
 
-    def _gradients(self, examples: list[Example], number: int) -> tuple[float, torch.Tensor, float]:
-        """Leave the gradient of the step's mean loss in `.grad`. Returns that loss, its norm and the loss scale."""
+    def _gradients(self, examples: list[Example], number: int) -> tuple[float, float, float]:
+        """Leave the clipped gradient of the step's mean loss in `.grad`. Returns the loss, norm and loss scale."""
         # Counted over the whole step before any pass, so that no split into passes or processes changes the update.
         labels = sum(example.label_count for example in examples)
         scale = self.loss_scale * (2 if self.scales_loss and number % LOSS_SCALE_DOUBLES_EVERY == 0 else 1)
@@ -158,15 +155,18 @@ class Trainer:
                 return self.engine.backward(share, scale / labels)
 
         while True:
-            loss = self._together(backward, examples, exchanged=parameters) / labels
-            if not math.isfinite(loss):
-                raise Diverged.at(number, "loss")
+            abandoned, total = self._together(backward, examples, exchanged=parameters)
             gradients = [p.grad for p in parameters if p.grad is not None]
             if scale != 1:
                 torch._foreach_div_(gradients, scale)
-            norm = torch.nn.utils.get_total_norm(gradients)
-            if norm.isfinite():
-                return loss, norm, scale
+            size = torch.nn.utils.get_total_norm(gradients)
+            if self.config.max_grad_norm:
+                torch.nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, size)
+            loss, norm = _read(abandoned, total, size)  # the step's only wait for the device
+            if not math.isfinite(loss):
+                raise Diverged.at(number, "loss")
+            if math.isfinite(norm):
+                return loss / labels, norm, scale
             if scale <= 1:
                 raise Diverged.at(number, "gradient")
             scale /= 2  # float16 overflowed. Repeating the step, rather than skipping it, loses no rows.
@@ -176,22 +176,28 @@ class Trainer:
         work: Callable[[list[Example]], torch.Tensor],
         examples: list[Example],
         exchanged: list[torch.nn.Parameter],
-    ) -> float:
-        """The total loss that `work` gives for each process's share of the examples.
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """How many processes abandoned `work`, and the total loss that it gives for their shares of the examples.
 
-        One exchange carries it, the gradients of `exchanged`, and whether any process abandoned the work.
+        One exchange carries both, and the gradients of `exchanged`.
         """
+        abandoned, loss = torch.zeros(2, device=self.world.device)
         if self.world.size == 1:
-            return work(examples).sum().item()
-        loss, abandoned = torch.zeros(2, device=self.world.device)
+            return abandoned, work(examples).sum()
         try:
             loss += work([examples[i] for i in share_out(examples, self.world.size)[self.world.rank]]).sum()
         except Abandoned:
             abandoned += 1
         self.world.add_up([loss, abandoned, *(torch.zeros_like(p) if p.grad is None else p.grad for p in exchanged)])
-        if abandoned:
-            raise Abandoned
-        return loss.item()
+        return abandoned, loss
+
+
+def _read(abandoned: torch.Tensor, *figures: torch.Tensor) -> list[float]:
+    """Bring the figures to the host in one copy, unless the work that gave them was abandoned."""
+    stopped, *values = torch.stack([abandoned, *figures]).tolist()
+    if stopped:
+        raise Abandoned
+    return values
 
 
 def _examples(corpus: Corpus, rows: Iterable[int]) -> list[Example]:

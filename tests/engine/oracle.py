@@ -1,9 +1,18 @@
-"""Stock transformers and PEFT, with nothing of ours in the way."""
+"""Stock transformers and PEFT, and the engines and rows to compare with them."""
 
 import torch
 from hypothesis import strategies as st
 
+from lora_ffn import add_adapters
+from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.engine.select import open_engine
+from tests.tiny import randomize_adapters, tiny_model
+
+
+def fast(model=None, strategy="gate_up", adapter=None, **options):
+    model = randomize_adapters(add_adapters(model or tiny_model(), strategy, rank=4, **adapter or {})).eval()
+    return open_engine(model, EngineOptions(engine="fast", **options), longest=64)
 
 
 def stock(model, examples, scale=0.1):

@@ -7,18 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ffn import STRATEGIES, add_adapters
-from lora_ffn.config.engine import EngineOptions
-from lora_ffn.engine import attention, head, products
+from lora_ffn.engine import attention, block_attention, head, products
 from lora_ffn.engine.projection import project
-from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import assert_matches_stock, branching_rows, forests, reply, stock
+from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply, stock
 from tests.families import FAMILIES
-from tests.tiny import randomize_adapters, tiny_model
-
-
-def fast(model=None, strategy="gate_up", adapter=None, **options):
-    model = randomize_adapters(add_adapters(model or tiny_model(), strategy, rank=4, **adapter or {})).eval()
-    return open_engine(model, EngineOptions(engine="fast", **options), longest=64)
+from tests.tiny import tiny_model
 
 
 @cache
@@ -39,7 +32,7 @@ def test_loss_and_gradients_equal_stock_on_any_tree_and_split(strategy, rows, to
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
 def test_rows_longer_than_a_block_a_chunk_and_the_window(monkeypatch, family, fused_kernel):
     monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
-    monkeypatch.setattr(attention, "KEPT_SCORES", 20_000)
+    monkeypatch.setattr(block_attention, "KEPT_SCORES", 20_000)
     monkeypatch.setattr(head, "chunk_rows", lambda device: 50)
     rows = branching_rows(prefix=140, count=3, length=130) + branching_rows(seed=1)
     assert_matches_stock(fast(FAMILIES[family](), "all_linear"), rows)

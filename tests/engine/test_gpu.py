@@ -6,7 +6,7 @@ import torch
 from lora_ffn import add_adapters, finetune
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import assert_matches_stock, branching_rows
+from tests.engine.oracle import assert_matches_stock, branching_rows, fast
 from tests.families import FAMILIES
 from tests.tiny import randomize_adapters
 
@@ -22,6 +22,16 @@ def test_loss_and_gradients_equal_stock(family, dtype, tolerance):
     assert engine.trees
     rows = branching_rows(prefix=140, count=5, length=130) + branching_rows(seed=1)
     assert_matches_stock(engine, rows, tolerance, reference=copy.deepcopy(model).float())
+
+
+def test_no_pass_waits_for_the_device():
+    engine = fast(FAMILIES["llama"]().to("cuda", torch.bfloat16))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = engine.backward(branching_rows(), 0.1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert losses.isfinite().all()
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

@@ -1,0 +1,81 @@
+"""What a CPU can check of the code that only a GPU runs."""
+
+import pytest
+import torch
+from hypothesis import given
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lora_ffn.data.tree import build_tree
+from lora_ffn.engine import attention, varlen
+from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests
+from tests.families import FAMILIES
+
+
+def documented_kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa=True):
+    """FlashAttention's rule: query i sees keys i + keys - queries - left to i + keys - queries + right."""
+    assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
+    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+    assert all(x.is_contiguous() for x in (query, key, value))
+    left, right = window_size
+    outputs = []
+    queries, keys, values = (
+        x.transpose(0, 1).split(edges.diff().tolist(), dim=1)
+        for x, edges in ((query, cu_seq_q), (key, cu_seq_k), (value, cu_seq_k))
+    )
+    for q, k, v in zip(queries, keys, values, strict=True):
+        ahead = torch.arange(k.shape[1]) - torch.arange(k.shape[1] - q.shape[1], k.shape[1])[:, None]
+        seen = (ahead <= right) & ((ahead >= -left) | (left < 0))
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True))
+    return torch.cat(outputs, dim=1).transpose(0, 1)
+
+
+def use_varlen(patch):
+    patch.setattr(attention, "has_varlen_kernel", lambda query, value: True)
+    patch.setattr(attention, "cut_blocks", None)  # so that no other path can serve
+    patch.setattr(varlen, "varlen_attn", documented_kernel)
+
+
+@given(forests())
+def test_chains_give_stock_gradients_on_any_tree(rows):
+    with pytest.MonkeyPatch.context() as patch:
+        use_varlen(patch)
+        engine = fast()
+        assert engine.trees
+        assert_matches_stock(engine, rows)
+
+
+@pytest.mark.parametrize("checkpointing", ["off", "on"])
+@pytest.mark.parametrize("prefix", [2, 140])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_chains_honour_windows_and_recomputation(monkeypatch, family, prefix, checkpointing):
+    use_varlen(monkeypatch)
+    engine = fast(FAMILIES[family](), "all_linear", activation_checkpointing=checkpointing)
+    assert engine.trees
+    assert_matches_stock(engine, branching_rows(prefix=prefix, count=5, length=40))
+
+
+@pytest.mark.parametrize("window", [None, 8])
+def test_pytorchs_own_operator_accepts_the_call(window):
+    tree = build_tree(branching_rows())
+    nodes, meta = len(tree.tokens), torch.device("meta")
+    query, key, value = (torch.empty(heads, nodes, 16, device=meta, requires_grad=True) for heads in (4, 2, 2))
+    output = varlen.varlen_attention(query, key, value, varlen.Chains.of(tree, meta), 0.25, window)
+    output.sum().backward()
+    assert (output.shape, key.grad.shape) == ((nodes, 4, 16), key.shape)
+
+
+@pytest.mark.parametrize("fused_kernel", [False, True])
+def test_no_pass_reads_a_value_back_from_the_device(monkeypatch, fused_kernel):
+    waits = {"_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
+    called = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            called.add(operator.overloadpacket.__name__)
+            return operator(*args, **kwargs or {})
+
+    monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
+    engine = fast()
+    with Watch():
+        engine.backward(branching_rows(), 0.1)
+    assert "mm" in called and not called & waits
