@@ -26,11 +26,12 @@ LOCK = ".lock"
 ADAPTER = "adapter_model.safetensors"
 LOG = "metrics.jsonl"
 CURVE = "loss.png"
+CARD = "README.md"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
-# What a finished run leaves beside run.json and its log. Nothing else in the folder is ever replaced or removed.
+# What a finished run leaves beside run.json, its log and its card. Nothing else there is ever replaced or removed.
 PRODUCTS = (
-    *(ADAPTER, "adapter_config.json", "README.md", CURVE),
+    *(ADAPTER, "adapter_config.json", CURVE),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "additional_chat_templates"),
     *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
 )
@@ -68,6 +69,8 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
 
 def begin_run(folder: Path, record: RunRecord, log: list[Step]) -> None:
     """Make `folder` that of an unfinished run with this log. With an empty log, an earlier run's files all go."""
+    if is_run(folder) and read_run(folder).results:  # an unfinished run has written no card, so that is the user's
+        remove(folder / CARD)
     if not log:
         remove(folder / CHECKPOINTS)
         remove(folder / TENSORBOARD)
@@ -106,7 +109,8 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
             from lora_ffn.training.curve import draw_curve  # matplotlib is slow to import
 
             draw_curve(stage / CURVE, trainer.log, record.results.get("eval_loss_before"))
-        (stage / "README.md").write_text(model_card(record), encoding="utf-8")
+        if not (folder / CARD).exists():
+            (stage / CARD).write_text(model_card(record), encoding="utf-8")
 
 
 def _default_folder(config: TrainConfig) -> Path:
@@ -131,7 +135,7 @@ def _created(folder: Path) -> bool:
 
 def _check_vacant(folder: Path, config: TrainConfig) -> None:
     if not is_run(folder) or (folder / "config.json").exists():  # the second is a whole model
-        names = ("config.json", *PRODUCTS, LOG, CHECKPOINTS, TENSORBOARD)
+        names = ("config.json", *PRODUCTS, CARD, LOG, CHECKPOINTS, TENSORBOARD)
         if taken := [name for name in names if (folder / name).exists()]:
             raise LoraFfnError(f"{folder} is not a run folder, and already holds {taken[0]}. Choose another --output.")
         return

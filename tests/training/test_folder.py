@@ -36,6 +36,21 @@ def test_another_run_is_replaced_only_on_request_and_other_files_stay(train, tmp
     assert (len(log_of(folder)), saved_steps(folder), (folder / "notes.txt").read_text()) == (1, [], "mine")
 
 
+@pytest.mark.parametrize("save_every", [None, 2])
+def test_resuming_keeps_a_readme_that_the_user_added(train, tmp_path, save_every):
+    with pytest.raises(Crash):
+        train(output=tmp_path, save_every=save_every, on_step=crash_at(3))
+    (tmp_path / "README.md").write_text("mine")
+    train(output=tmp_path, resume=True)
+    assert (tmp_path / "README.md").read_text() == "mine"
+
+
+def test_overwriting_a_run_writes_a_new_card(train):
+    card = train(max_steps=1).output / "README.md"
+    train(max_steps=1, strategy="minimal_up", overwrite=True)
+    assert "minimal_up" in card.read_text(encoding="utf-8")
+
+
 @pytest.mark.parametrize("name", ["README.md", "adapter_model.safetensors", "config.json", "checkpoints"])
 def test_files_that_no_run_wrote_are_never_replaced(train, tmp_path, name):
     (tmp_path / name).write_text("mine")
