@@ -113,6 +113,11 @@ def complete(
     return [list(found[key]) for key in keys]
 
 
+def was_cut_off(model: nn.Module, prompt: Sequence[int], reply: Sequence[int], max_new_tokens: int) -> bool:
+    """Whether `complete` ended the reply at the limit or at the end of the context, instead of at a stop token."""
+    return len(reply) == max_new_tokens or len(prompt) + len(reply) == context_length(bare_model(model).config)
+
+
 def reply_text(tokenizer: PreTrainedTokenizerBase, ids: Sequence[int]) -> str:
     """Special tokens stay, because they mark reasoning and tool calls."""
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -13,7 +13,7 @@ from lora_ffn.data.chat import ChatFormat
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.prepare import read_conversations
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inference.decode import Progress, complete, reply_text, unreported
+from lora_ffn.inference.decode import Progress, complete, reply_text, unreported, was_cut_off
 from lora_ffn.inference.load import Loaded, find_target, opened, settled
 from lora_ffn.inference.outputs import check_table, write_table
 from lora_ffn.inference.rows import data_options, rows_or_paths
@@ -26,7 +26,7 @@ class Reply:
     """The last message before the reply."""
     completion: str
     cut_off: bool
-    """The reply reached `max_new_tokens`."""
+    """The reply reached `max_new_tokens` or the end of the model's context."""
 
 
 def generate(
@@ -67,14 +67,13 @@ def generate(
             batch_size=config.batch_size,
             progress=progress,
         )
-    replies = [
-        Reply(text, reply_text(chat.tokenizer, ids), len(ids) == config.max_new_tokens)
-        for (text, _), ids in zip(prompts, outputs, strict=True)
-    ]
+        replies = [
+            Reply(text, reply_text(chat.tokenizer, ids), was_cut_off(loaded.model, asked, ids, config.max_new_tokens))
+            for (text, asked), ids in zip(prompts, outputs, strict=True)
+        ]
     if cut := sum(reply.cut_off for reply in replies):
-        logging.getLogger(__name__).warning(
-            "%d of %d replies were cut off at --max-new-tokens %d.", cut, len(replies), config.max_new_tokens
-        )
+        message = "%d of %d replies were cut off at --max-new-tokens %d or at the end of the model's context."
+        logging.getLogger(__name__).warning(message, cut, len(replies), config.max_new_tokens)
     if config.output:
         write_table(config.output, [vars(reply) for reply in replies])
     return replies

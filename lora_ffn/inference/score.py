@@ -21,7 +21,7 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
 from lora_ffn.inference.answers import answer_pattern, extracted, final_text, written_calls
-from lora_ffn.inference.decode import Progress, complete, reply_text, unreported
+from lora_ffn.inference.decode import Progress, complete, reply_text, unreported, was_cut_off
 from lora_ffn.inference.metrics import Tally, overlap, tally
 
 Metric = str | Callable[[str, list[str]], float]
@@ -233,8 +233,9 @@ def _score_replies(
             tallies[name] = overlap(name, texts, references, units)
             continue
         tallies[name] = tally([(value, 1) for value in each[name]], units, is_share=metric == "exact_match")
+    cut = [was_cut_off(model, *pair, limit) for pair in zip(prompts, replies, strict=True)]
     predictions = [
-        Prediction(task.prompt, written[i], task.references, len(replies[i]) == limit, {n: each[n][i] for n in each})
+        Prediction(task.prompt, written[i], task.references, cut[i], {n: each[n][i] for n in each})
         for i, task in enumerate(tasks)
     ]
     return tallies, predictions

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lora_ffn.config.inference import SamplingOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference import cache
-from lora_ffn.inference.decode import complete
+from lora_ffn.inference.decode import complete, was_cut_off
 from lora_ffn.model.adapters import add_adapters
 from tests.families import FAMILIES, HYBRID
 from tests.tiny import randomize_adapters, tiny_model
@@ -143,5 +143,6 @@ def test_attention_sinks_take_the_stock_path():
 def test_a_reply_ends_with_the_context_and_a_full_context_is_refused():
     model = FAMILIES["gpt2"]()
     assert [len(reply) for reply in complete(model, [[40] * 510, [40] * 9], [], max_new_tokens=5)] == [2, 5]
+    assert [was_cut_off(model, [40] * 510, [7] * length, 5) for length in (1, 2)] == [False, True]
     with pytest.raises(LoraFfnError, match="Prompt 2 has 512 tokens"):
         complete(model, [[40], [40] * 512], [], max_new_tokens=5)

@@ -18,7 +18,7 @@ from lora_ffn.inference import score as scoring
 from lora_ffn.inference.answers import written_calls
 from lora_ffn.inference.metrics import overlap, tally
 from lora_ffn.inference.spreadsheet import write_csv
-from tests.tiny import tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 
@@ -35,7 +35,7 @@ def scored(monkeypatch):
         settings = DataOptions(eval_fraction=0, chat_template=template)
         data = prepare(settings, TOKENIZER, context_length=None, rows=rows)
         chat = ChatFormat(data.tokenizer, data.format)
-        return scoring.score(None, chat, data.train, metrics, options=ScoreOptions(**options))
+        return scoring.score(tiny_model(), chat, data.train, metrics, options=ScoreOptions(**options))
 
     return run
 
