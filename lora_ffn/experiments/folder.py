@@ -135,7 +135,7 @@ def _read(folder: Path) -> StudyRecord:
         version = stored["format_version"]
         if version > FORMAT_VERSION:
             raise LoraFfnError(f"{folder} was written by a newer lora_ffn. Upgrade to resume it.")
-        search = Search(halve_at=1, choose_at=2) if version == 1 else Search(**stored["search"])
+        search = Search(halve_at=1, choose_at=2, reach=0) if version == 1 else Search(**stored["search"])
         return StudyRecord(stored["first_seed"], stored["variants"], search)
     except (ValueError, TypeError, KeyError) as error:
         raise LoraFfnError(f"Cannot read {folder / STUDY} ({error}). Restore it, or pass --overwrite.") from None

@@ -18,6 +18,8 @@ class Search:
 
     halve_at: int = 2
     choose_at: int = 4
+    reach: float = 0.1
+    """At the second cut, a higher rate that trails by less than this share goes on too, and the final losses decide."""
 
     def rungs(self, rates: int, steps: int) -> list[tuple[int, int]]:
         """(step, rates kept): first half, but at least two, and then one."""
@@ -26,7 +28,7 @@ class Search:
         return [(math.ceil(steps * sixths / 6), kept) for sixths, kept in cuts]
 
     def extra_steps(self, rates: int, steps: int) -> int:
-        """The steps that the losers cost."""
+        """The steps that the losers cost, unless one is within reach."""
         total = 0
         for step, kept in self.rungs(rates, steps):
             total, rates = total + (rates - kept) * step, kept
@@ -34,9 +36,11 @@ class Search:
 
     def rank(self, lrs: Sequence[float], steps: int, loss_at: Callable[[float, int], float]) -> list[float]:
         """The rates, best first. `loss_at(lr, step)` trains that far, and is infinite for a trial that diverged."""
-        alive, dropped = list(lrs), list[float]()
+        ranked, alive = list(lrs), len(lrs)
         for step, kept in self.rungs(len(lrs), steps):
-            losses = {lr: loss_at(lr, step) for lr in alive}
-            alive.sort(key=losses.__getitem__)
-            alive, dropped = alive[:kept], alive[kept:] + dropped
-        return alive + dropped
+            losses = {lr: loss_at(lr, step) for lr in ranked[:alive]}
+            ranked[:alive], alive = sorted(losses, key=losses.__getitem__), kept
+            first, second = ranked[:2]
+            if kept == 1 and second > first and losses[second] < (1 + self.reach) * losses[first]:
+                ranked[:2] = sorted(ranked[:2], key=lambda lr: loss_at(lr, steps))
+        return ranked

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -35,6 +36,12 @@ def test_a_high_rate_that_spikes_early_and_is_noisy_until_the_decay_still_wins()
     assert search([1, 2, 3], 60, loss)[0][0] == 3
 
 
+@pytest.mark.parametrize(("late", "winner"), [(0.8, 3), (1.1, 2)])
+def test_a_higher_rate_that_trails_narrowly_runs_to_the_end(late, winner):
+    ranked, reached = search([1, 2, 3], 60, lambda lr, step: {1: 2, 2: 1, 3: late if step == 60 else 1.02}[lr])
+    assert (ranked[0], reached) == (winner, {1: 20, 2: 60, 3: 60})
+
+
 def test_a_lone_rate_is_never_measured():
     assert search([1], 60, None) == ([1], {})
 
@@ -43,5 +50,7 @@ def test_a_lone_rate_is_never_measured():
 def test_steady_losses_are_ranked_in_order_at_the_announced_cost(losses, steps):
     ranked, reached = search(range(len(losses)), steps, lambda lr, step: losses[lr])
     assert [losses[lr] for lr in ranked] == sorted(losses)
-    assert sum(reached[lr] for lr in ranked[1:]) == Search().extra_steps(len(losses), steps)
+    spent = sum(reached[lr] for lr in ranked[1:]) - Search().extra_steps(len(losses), steps)
+    close = ranked[1] > ranked[0] and losses[ranked[1]] < 1.1 * losses[ranked[0]]
+    assert spent == (steps // 3 if close else 0)
     assert max(reached.values()) <= steps
