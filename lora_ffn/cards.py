@@ -1,10 +1,17 @@
 """The model card of a run: its README.md, in the form that the Hugging Face Hub reads."""
 
-from pathlib import PureWindowsPath
+from pathlib import Path, PureWindowsPath
 
 import yaml
 
 from lora_ffn.runs import RunRecord
+
+_SIGNATURE = "Trained with lora_ffn"
+
+
+def is_model_card(path: Path) -> bool:
+    """Whether a run wrote this file, rather than the user."""
+    return path.is_file() and f"\n{_SIGNATURE} ".encode() in path.read_bytes()
 
 
 def model_card(record: RunRecord) -> str:
@@ -39,7 +46,7 @@ def model_card(record: RunRecord) -> str:
 
 # A LoRA adapter for {base}
 
-Trained with lora_ffn {record.versions["lora-ffn"]}.
+{_SIGNATURE} {record.versions["lora-ffn"]}.
 
 | | |
 |---|---|

@@ -1,5 +1,6 @@
 """Attention over a prefix tree: each node sees itself and its ancestors, within the layer's window."""
 
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class TreeAttention:
 
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
-        self.chains: Chains | None = None
+        self.chains = cache(partial(Chains.of, tree))
         self.blocks: dict[tuple[int | None, bool], list[Block]] = {}
 
     def __call__(
@@ -39,9 +40,9 @@ class TreeAttention:
         dropout: float,
     ) -> Tensor:
         """[heads, nodes, width] -> [nodes, heads, width]"""
-        if not dropout and softcap is None and has_varlen_kernel(query, value):
-            self.chains = self.chains or Chains.of(self.tree, query.device)
-            return varlen_attention(query, key, value, self.chains, scale, window)
+        plain = not dropout and softcap is None
+        if plain and has_varlen_kernel(query, value) and (chains := self.chains(query.device)):
+            return varlen_attention(query, key, value, chains, scale, window)
         dtype = value.dtype
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
         if dropout and softcap is not None:

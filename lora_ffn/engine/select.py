@@ -39,6 +39,7 @@ def open_engine(
 def _probed(plain: PlainEngine, options: EngineOptions, training: bool, together: bool) -> Engine:
     expected = measure(plain, training)
     dtype = plain.model.get_input_embeddings().weight.dtype
+    earlier = None
     for trees in [True, False] if mixes_only_by_attention(plain.layout) else [False]:
         try:
             fast = FastEngine(plain.model, options, trees)
@@ -50,7 +51,10 @@ def _probed(plain: PlainEngine, options: EngineOptions, training: bool, together
             dist.all_reduce(failures)
             problem = (problem or "it failed on another rank") if failures else None
         if problem is None:
+            if earlier:
+                logging.getLogger(__name__).warning("Taking a row at a time: the prefix tree failed (%s).", earlier)
             return fast
+        earlier = problem
     if options.engine == "fast":
         raise LoraFfnError(f"The fast engine cannot serve this model ({problem}). Pass --engine plain.")
     logging.getLogger(__name__).warning("Using the plain engine: the fast one cannot serve this model (%s).", problem)

@@ -5,5 +5,6 @@ import torch
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A blocking copy would wait for all queued work. CUDA stages the bytes before it returns, so `array` may go."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    """Only a copy from pinned memory is sure not to wait for the work that a GPU has queued."""
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)

@@ -17,16 +17,19 @@ from lora_ffn.data.tree import Tree
 from lora_ffn.engine.transfer import upload
 from lora_ffn.model.hardware import has_bfloat16
 
-KEPT_COPIES = 2  # of a pass's keys, for the backward pass; where sharing makes more, they are gathered again
+# A shared prefix's keys are copied for each chain. These limits count copies of all of a pass's keys.
+KEPT_COPIES = 2  # beyond this they are gathered again for the backward pass
+MOST_COPIES = 16  # beyond this the pass goes by blocks, where short chains share one copy
 # The kernel always takes grouped heads, but only newer releases ask to be told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
 
 def has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
-    """Flash attention takes 16 bits, on the GPUs that have bfloat16, and heads of one width up to 256."""
+    """Flash attention takes 16 bits, on NVIDIA GPUs with bfloat16, and heads of one width up to 256."""
     width = query.shape[-1]
     fits = query.dtype == value.dtype and value.itemsize == 2 and width == value.shape[-1] <= 256 and width % 8 == 0
-    return query.is_cuda and fits and has_bfloat16(query.device) and torch.backends.cuda.is_flash_attention_available()
+    nvidia = query.is_cuda and torch.version.hip is None
+    return nvidia and fits and has_bfloat16(query.device) and torch.backends.cuda.is_flash_attention_available()
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,10 @@ class Chains:
     most_keys: int
 
     @classmethod
-    def of(cls, tree: Tree, device: torch.device) -> "Chains":
+    def of(cls, tree: Tree, device: torch.device) -> "Chains | None":
         edges = tree.chain_edges()
+        if sum(tree.positions[stop - 1] + 1 for stop in edges[1:]) > MOST_COPIES * len(tree.tokens):
+            return None
         paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in edges[1:]]
         key_edges = np.cumsum([0, *map(len, paths)])
         arrays = np.concatenate(paths), np.array(edges, np.int32), key_edges.astype(np.int32)

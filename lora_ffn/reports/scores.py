@@ -73,5 +73,6 @@ def scores_notes(result: Evaluation) -> list[str]:
     notes += [f"Left out: {count:,} rows ({reason})." for reason, count in result.left_out.items()]
     for whose, side in (("", scores), (" of the base", result.base)):
         if side and (cut := sum(prediction.cut_off for prediction in side.predictions)):
-            notes.append(f"{cut:,} replies{whose} were cut off. --max-new-tokens allows longer ones.")
+            advice = "--max-new-tokens allows longer ones, within the model's context."
+            notes.append(f"{cut:,} replies{whose} were cut off. {advice}")
     return notes

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 from safetensors.torch import save
 
-from lora_ffn.cards import model_card
+from lora_ffn.cards import is_model_card, model_card
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
@@ -69,8 +69,6 @@ def claimed(config: TrainConfig) -> Iterator[Path]:
 
 def begin_run(folder: Path, record: RunRecord, log: list[Step]) -> None:
     """Make `folder` that of an unfinished run with this log. With an empty log, an earlier run's files all go."""
-    if is_run(folder) and read_run(folder).results:  # an unfinished run has written no card, so that is the user's
-        remove(folder / CARD)
     if not log:
         remove(folder / CHECKPOINTS)
         remove(folder / TENSORBOARD)
@@ -80,6 +78,8 @@ def begin_run(folder: Path, record: RunRecord, log: list[Step]) -> None:
             (stage / name).write_text(text, encoding="utf-8")
     for name in PRODUCTS:
         remove(folder / name)
+    if is_model_card(folder / CARD):
+        remove(folder / CARD)
 
 
 def append_step(folder: Path, step: Step) -> None:
@@ -109,7 +109,7 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
             from lora_ffn.training.curve import draw_curve  # matplotlib is slow to import
 
             draw_curve(stage / CURVE, trainer.log, record.results.get("eval_loss_before"))
-        if not (folder / CARD).exists():
+        if not (folder / CARD).exists():  # one that is there now is the user's
             (stage / CARD).write_text(model_card(record), encoding="utf-8")
 
 

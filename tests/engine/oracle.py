@@ -30,8 +30,11 @@ def assert_matches_stock(engine, examples, tolerance=1e-4, reference=None):
     losses, gradients = stock(reference or engine.model, examples)
     torch.testing.assert_close(engine.losses(examples), losses, rtol=tolerance, atol=0)
     torch.testing.assert_close(engine.backward(examples, 0.1), losses, rtol=tolerance, atol=0)
+    # A gradient that is truly zero, as a query's is in a row of equal tokens, is only rounding in both engines.
+    rounding = torch.finfo(torch.float32).eps * torch.nn.utils.get_total_norm(gradients.values())
     for name, expected in gradients.items():
-        assert (engine.model.get_parameter(name).grad - expected).norm() <= tolerance * expected.norm(), name
+        error = (engine.model.get_parameter(name).grad - expected).norm()
+        assert error <= max(tolerance * expected.norm(), rounding), name
     assert any(gradient.any() for gradient in gradients.values())
 
 

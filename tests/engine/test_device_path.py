@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lora_ffn.data.tree import build_tree
 from lora_ffn.engine import attention, varlen
-from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests
+from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply
 from tests.families import FAMILIES
 
 
@@ -52,6 +52,14 @@ def test_chains_honour_windows_and_recomputation(monkeypatch, family, prefix, ch
     engine = fast(FAMILIES[family](), "all_linear", activation_checkpointing=checkpointing)
     assert engine.trees
     assert_matches_stock(engine, branching_rows(prefix=prefix, count=5, length=40))
+
+
+def test_many_rows_under_a_long_prefix_go_by_blocks(monkeypatch):
+    monkeypatch.setattr(attention, "has_varlen_kernel", lambda query, value: True)
+    monkeypatch.setattr(varlen, "varlen_attn", documented_kernel)
+    engine = fast()
+    monkeypatch.setattr(varlen, "varlen_attn", None)
+    assert_matches_stock(engine, [reply([5] * 200, [token, 7]) for token in range(10, 40)])
 
 
 @pytest.mark.parametrize("window", [None, 8])

@@ -200,7 +200,7 @@ def test_stock_activation_checkpointing_gives_the_same_update():
     def trained(checkpointing):
         model = add_adapters(FAMILIES["phi3"](), "minimal")
         if checkpointing:
-            model.activation_checkpointing_enable()
+            model.gradient_checkpointing_enable()
         return b_matrices(step(model.train()))
 
     torch.testing.assert_close(trained(True), trained(False))

@@ -37,11 +37,12 @@ def test_another_run_is_replaced_only_on_request_and_other_files_stay(train, tmp
 
 
 @pytest.mark.parametrize("save_every", [None, 2])
-def test_resuming_keeps_a_readme_that_the_user_added(train, tmp_path, save_every):
+def test_resuming_and_overwriting_keep_a_readme_that_the_user_added(train, tmp_path, save_every):
     with pytest.raises(Crash):
         train(output=tmp_path, save_every=save_every, on_step=crash_at(3))
     (tmp_path / "README.md").write_text("mine")
     train(output=tmp_path, resume=True)
+    train(output=tmp_path, overwrite=True, max_steps=1)
     assert (tmp_path / "README.md").read_text() == "mine"
 
 
