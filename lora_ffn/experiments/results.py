@@ -107,7 +107,23 @@ def caveats(result: StudyResult) -> list[str]:
     for edge, end, further in (("highest", max, "higher"), ("lowest", min, "lower")):
         if names := [v.name for v in result.variants if len(tried[v.name]) > 1 and v.lr == end(tried[v.name])]:
             notes.append(f"The {edge} rate won for {', '.join(names)}, so a {further} one may do better.")
-    return notes
+    return notes + _unsteady(result)
+
+
+def _unsteady(result: StudyResult) -> list[str]:
+    """A rate that won on the first seed may be close enough to divergence to ruin another."""
+    losses = {v.name: [trial.scores["loss"] for trial in v.scored] for v in result.variants if v.scores}
+    return [
+        f"The loss of {name} runs from {min(own):.3g} to {max(own):.3g} over the seeds, which widens every interval. "
+        "Its rate may be too high: --resume with lower --lrs, or without it."
+        for name, own in losses.items()
+        if _is_unsteady(own, [other for key, other in losses.items() if key != name])
+    ]
+
+
+def _is_unsteady(own: list[float], others: list[list[float]]) -> bool:
+    spread = np.ptp(own)
+    return bool(others and spread > min(own) / 4 and spread > 4 * max(map(np.ptp, others)))
 
 
 def _variant_result(bench: Bench, variant: Variant, lr: float | None, in_memory: bool) -> VariantResult:

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from lora_ffn.cli import main
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments import runner
+from lora_ffn.experiments.results import caveats
 from lora_ffn.experiments.trials import trial_folder
 from lora_ffn.experiments.variants import Given, plan_variants, train_command
 from lora_ffn.studies import compare
@@ -121,6 +123,15 @@ def test_the_files_hold_a_row_for_each_trial(study):
     assert summary["verdict"]["sentence"] == study.recommendation
     assert [trial["loss"] for trial in summary["trials"]] == [trial.scores.get("loss") for trial in study.trials]
     assert (study.output / "study.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_variant_that_one_seed_ruins_is_named(study):
+    steady, other = study.variants
+    first, second = other.scored
+    ruined = replace(other, scored=[first, replace(second, scores={"loss": 3 * first.scores["loss"]})])
+    assert not any("over the seeds" in note for note in caveats(study))
+    [note] = [note for note in caveats(replace(study, variants=[steady, ruined])) if "over the seeds" in note]
+    assert other.name in note
 
 
 def test_a_study_grows_without_repeating_a_trial(study, small, tmp_path, steps):
