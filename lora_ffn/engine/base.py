@@ -67,17 +67,22 @@ class Engine(ABC):
         """Each example's summed loss, without dropout or gradients."""
         return self._run_in_memory(examples, None)
 
+    def visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
+        """Send every token through the layers' own modules in eval mode, for the sake of their hooks.
+
+        Before each pass, `begin` gets the number of examples that each of its tokens stands for.
+        """
+        with self._mode(training=False, gradients=False):
+            self._visit(examples, begin)
+
     def run(self, examples: Sequence[Example], scale: float | None, training: bool) -> Tensor:
         """One attempt at `backward`, or at `losses` if there is no `scale`."""
         if scale is not None:
             for parameter in self.trainable:
                 parameter.grad = torch.zeros_like(parameter)
-        modes = [(module, "training", training) for module in self.model.modules()]
-        layers = [(layer, "forward", partial(self._layer, layer.forward)) for layer in self.layout.layers]
         batches = self._micro_batches(examples, training)
         losses = [torch.zeros(0, device=self.device)]
-        no_autocast = torch.autocast(self.device.type, enabled=False)
-        with patched([*modes, *layers]), torch.set_grad_enabled(scale is not None), no_autocast:
+        with self._mode(training, gradients=scale is not None):
             fillers = self._most_passes(len(batches)) - len(batches)
             losses += [self._pass([examples[i] for i in batch], scale, training) for batch in batches]
             for _ in range(fillers):
@@ -92,6 +97,20 @@ class Engine(ABC):
     @abstractmethod
     def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
         """One forward pass, and given a `scale` one backward pass that adds to the gradients."""
+
+    def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
+        for example in examples:
+            begin(torch.ones(len(example.input_ids), device=self.device))
+            ids = torch.tensor([example.input_ids], device=self.device)
+            self.model(input_ids=ids, use_cache=False, logits_to_keep=1)
+
+    @contextmanager
+    def _mode(self, training: bool, gradients: bool) -> Iterator[None]:
+        modes = [(module, "training", training) for module in self.model.modules()]
+        layers = [(layer, "forward", partial(self._layer, layer.forward)) for layer in self.layout.layers]
+        no_autocast = torch.autocast(self.device.type, enabled=False)
+        with patched([*modes, *layers]), torch.set_grad_enabled(gradients), no_autocast:
+            yield
 
     def _most_passes(self, own: int) -> int:
         """Every pass gathers sharded weights from all ranks, so all must make equally many."""

@@ -1,15 +1,16 @@
 """The stock forward pass with its costly parts replaced, doing no more arithmetic than the gradient needs."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.data.tree import build_tree, micro_batches
+from lora_ffn.data.tree import Tree, build_tree, micro_batches
 from lora_ffn.engine.attention import IMPLEMENTATION, TreeAttention
 from lora_ffn.engine.base import Engine, Patch, patched
 from lora_ffn.engine.ffn import fused_ffn, is_fusable
@@ -63,8 +64,6 @@ class FastEngine(Engine):
                 yield module, "forward", partial(project, module)
             elif norm := fast_norm(module):
                 yield module, "forward", norm
-        for ffn in self.fused:
-            yield ffn.module, "forward", partial(fused_ffn, ffn)
         for source in {sys.modules[type(module).__module__] for module in modules}:
             stock = getattr(source, "apply_rotary_pos_emb", None)
             if stock and (rotary := fast_rotary(stock)):
@@ -83,17 +82,29 @@ class FastEngine(Engine):
     def _shares(self, training: bool) -> bool:
         return not (training and self.dropout)
 
-    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
-        if len(examples[0].input_ids) > self.rope_length:  # its last token counts towards the length that RoPE sees
-            examples = [Example([*examples[0].input_ids, 0], [*examples[0].labels, IGNORE])]
-        tree = build_tree(examples, self._shares(training))
-        labels = Labels.of(tree, self.device)
+    def _inputs(self, tree: Tree) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": upload(tree.tokens, self.device)[None]}
         if self.trees:
             inputs["position_ids"] = upload(tree.positions, self.device)[None]
             # Without a mask, transformers reads the positions back from the device to look for packed rows.
             inputs["attention_mask"] = inputs["input_ids"].new_ones(1, len(tree.tokens), dtype=bool)
             inputs["tree_attention"] = TreeAttention(tree)
+        return inputs | {"use_cache": False}
+
+    def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
+        # A tree holds the tokens that predict a label, so each token is given one.
+        rows = [Example([*example.input_ids, 0], [IGNORE] + [0] * len(example.input_ids)) for example in examples]
+        for batch in self._micro_batches(rows, training=False):
+            tree = build_tree([rows[i] for i in batch])
+            begin(upload(np.bincount(tree.sources).astype(np.float32), self.device))
+            with patched(self.patches):
+                self.model(**self._inputs(tree), logits_to_keep=1)
+
+    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
+        if len(examples[0].input_ids) > self.rope_length:  # its last token counts towards the length that RoPE sees
+            examples = [Example([*examples[0].input_ids, 0], [*examples[0].labels, IGNORE])]
+        tree = build_tree(examples, self._shares(training))
+        labels = Labels.of(tree, self.device)
         results = []
 
         def head(states: Tensor) -> Tensor:
@@ -103,10 +114,10 @@ class FastEngine(Engine):
             return states.new_zeros(1, 1, 1)
 
         # Nothing reads the last layer's output at a position without a label.
-        last = [ffn for ffn in self.fused if ffn.layer == len(self.layout.layers) - 1]
-        narrowed = [(ffn.module, "forward", partial(fused_ffn, ffn, rows=labels.nodes)) for ffn in last]
-        with patched([*self.patches, *narrowed, (self.head, "forward", head)]):
-            self.model(**inputs, use_cache=False)
+        rows = {len(self.layout.layers) - 1: labels.nodes}
+        ffns = [(ffn.module, "forward", partial(fused_ffn, ffn, rows=rows.get(ffn.layer))) for ffn in self.fused]
+        with patched([*self.patches, *ffns, (self.head, "forward", head)]):
+            self.model(**self._inputs(tree))
             [(hidden, losses, dhidden)] = results
             if dhidden is not None:
                 hidden.backward(dhidden)

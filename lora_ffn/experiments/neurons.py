@@ -1,6 +1,6 @@
 """What the neurons of each feed-forward block do on some examples, and how far adapters have moved its matrices."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,10 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor
 
+from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.data.example import Example
+from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import Ffn, find_layout
 
@@ -37,6 +39,8 @@ class _Counter:
         self.mass = torch.zeros(ffn.experts, ffn.d_ff, dtype=torch.float64)
         self.fired = torch.zeros(ffn.experts, ffn.d_ff, dtype=torch.bool)
         self.values = self.zeros = self.near_zeros = 0
+        self.repeats = torch.ones(0)
+        """How many examples hold each token of the present pass."""
 
     def attach(self, hooks: ExitStack) -> None:
         ffn = self.ffn
@@ -47,25 +51,28 @@ class _Counter:
         gates: list[Tensor] = []
         # Cloned, because an activation may work in place.
         hooks.enter_context(first.register_forward_hook(lambda _, __, out: gates.append(out[..., : ffn.d_ff].clone())))
-        hooks.enter_context(down.register_forward_pre_hook(lambda _, inputs: self._add(0, gates.pop(), inputs[0])))
+        hooks.enter_context(down.register_forward_pre_hook(lambda _, x: self._add(0, gates.pop(), x[0], self.repeats)))
 
     def _experts(self, module: Any, inputs: tuple[Tensor, ...]) -> None:
         """Stacked experts have no modules to hook, so their first half is computed again."""
         x, routes = inputs[:2]
         for expert in routes.unique().tolist():
-            rows = x[(routes == expert).any(dim=-1)]
-            both = rows @ getattr(module, self.ffn.up)[expert].T
+            routed = (routes == expert).any(dim=-1)
+            both = x[routed] @ getattr(module, self.ffn.up)[expert].T
             gate, up = both.chunk(2, dim=-1)
-            self._add(expert, gate, self.ffn.act(gate) * up)
+            self._add(expert, gate, self.ffn.act(gate) * up, self.repeats[routed])
 
-    def _add(self, expert: int, gate: Tensor, hidden: Tensor) -> None:
+    def _add(self, expert: int, gate: Tensor, hidden: Tensor, repeats: Tensor) -> None:
         gate = gate.flatten(0, -2)
-        self.fired[expert] |= (gate > 0).any(dim=0).cpu()
+        self.fired[expert] |= (gate.amax(dim=0) > 0).cpu()
         size = (hidden.flatten(0, -2) if self.options.signal == "hidden" else self.ffn.act(gate)).float().abs()
-        self.mass[expert] += size.sum(dim=0).cpu()
-        self.values += size.numel()
-        self.zeros += int((size == 0).sum())
-        self.near_zeros += int((size < self.options.near_zero).sum())
+        self.mass[expert] += (repeats @ size).cpu()
+        # Counted in float32, which is exact for one token and several times faster than summing booleans.
+        counts = torch.stack([size.clone().eq_(0).sum(1), size.lt_(self.options.near_zero).sum(1)])
+        zeros, near_zeros = (counts.long() * repeats.long()).sum(1).tolist()
+        self.values += int(repeats.sum()) * size.shape[1]
+        self.zeros += zeros
+        self.near_zeros += near_zeros
 
     def activity(self) -> Activity:
         busiest = self.mass.flatten().topk(max(1, round(self.options.top * self.mass.numel()))).values
@@ -74,18 +81,22 @@ class _Counter:
 
 
 @torch.no_grad()
-def measure_activity(model: Any, examples: Iterable[Example], options: InspectConfig) -> list[Activity]:
-    """A result for each block of the model's layout, from the stock forward pass over every token."""
+def measure_activity(model: Any, examples: Sequence[Example], options: InspectConfig) -> list[Activity]:
+    """A result for each block of the model's layout. A shared token is computed once and counted for each example."""
     counters = [_Counter(ffn, options) for ffn in find_layout(model).ffns]
-    with ExitStack() as restore:
-        for module in model.modules():
-            restore.callback(setattr, module, "training", module.training)
-        model.eval()
+    for counter in counters:
+        _check_experts(counter.ffn)
+    longest = max(len(example.input_ids) for example in examples)
+    engine = open_engine(model, EngineOptions(), longest=longest, training=False)
+
+    def begin(repeats: Tensor) -> None:
         for counter in counters:
-            _check_experts(counter.ffn)
-            counter.attach(restore)
-        for example in examples:
-            model(input_ids=torch.tensor([example.input_ids], device=model.device), use_cache=False, logits_to_keep=1)
+            counter.repeats = repeats
+
+    with ExitStack() as hooks:
+        for counter in counters:
+            counter.attach(hooks)
+        engine.visit(examples, begin)
     return [counter.activity() for counter in counters]
 
 

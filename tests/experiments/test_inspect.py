@@ -7,8 +7,10 @@ import torch.nn.functional as F
 
 from lora_ffn.cli import main
 from lora_ffn.config.data import DataOptions
+from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.prepare import prepare
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.experiments import neurons
 from lora_ffn.model.adapters import add_adapters
 from lora_ffn.studies import inspect
 from lora_ffn.training.finetune import finetune
@@ -39,6 +41,15 @@ def test_figures_follow_from_the_weights_and_the_blocks_input(rows, signal):
     assert layer.base.never_fire == (gate.sum(0) == 0).sum() >= 5
     assert layer.base.top_mass == pytest.approx((size.sum(0).sort().values[-4:].sum() / size.sum()).item(), rel=1e-5)
     assert (layer.tuned, layer.update) == (None, {})
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "opt", "mixtral", "lfm2"])
+def test_shared_tokens_count_once_for_each_row(rows, family, monkeypatch):
+    model, options = FAMILIES[family](), {"system": "Answer in few words.", "near_zero": 0.05}
+    shared = inspected(model, rows, **options)
+    monkeypatch.setattr(neurons, "EngineOptions", lambda: EngineOptions(engine="plain"))
+    for layer, alone in zip(shared.layers, inspected(model, rows, **options).layers, strict=True):
+        assert vars(layer.base) == pytest.approx(vars(alone.base), abs=1e-3)
 
 
 @pytest.mark.parametrize(
