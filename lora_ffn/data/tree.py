@@ -73,27 +73,26 @@ def tree_size(examples: Sequence[Example]) -> int:
 
 def _fill(branches: list[_Branch], limit: int, preferred: float = math.inf) -> list[list[int]]:
     groups: list[list[int]] = []
-    size = 0
+    size, share, left = 0, math.inf, sum(branch.new for branch in branches)
     for branch in branches:
-        cheap_cut = size + branch.new / 2 > preferred and branch.shared * 16 <= size
+        cheap_cut = size + branch.new / 2 > share and branch.shared * 16 <= size
         if not groups or size + branch.new > limit or cheap_cut:
             groups.append([])
             size = branch.shared
+            share = size + left / max(1, math.ceil(left / preferred))
         groups[-1].append(branch.index)
         size += branch.new
+        left -= branch.new
     return groups
 
 
 def micro_batches(examples: Sequence[Example], limit: int, preferred: int, share: bool = True) -> list[list[int]]:
     """Indices of examples, in groups whose trees have at most `limit` nodes (a longer example goes alone).
 
-    A group also ends near `preferred` nodes, unless the next one would have to repeat a long shared prefix.
+    The nodes are also shared evenly among the fewest groups that keep to about `preferred` each, except where a cut
+    would repeat a long shared prefix.
     """
-    branches = _branches(examples, share)
-    total = sum(branch.new for branch in branches)
-    count = round(total / preferred)
-    # A little over the even share, so that no small remainder is left for a pass of its own.
-    return _fill(branches, limit, 1.1 * total / count if count > 1 else math.inf)
+    return _fill(_branches(examples, share), limit, preferred)
 
 
 def share_out(examples: Sequence[Example], parts: int) -> list[list[int]]:

@@ -22,7 +22,7 @@ from lora_ffn.model.layout import Layout
 from lora_ffn.model.load import fixed_rope_length
 
 # A CPU's products gain little beyond this many tokens a pass, while memory grows and the caches overflow.
-CPU_PASS_TOKENS = 1024
+CPU_PASS_TOKENS = 1200
 
 
 def mixes_only_by_attention(layout: Layout) -> bool:

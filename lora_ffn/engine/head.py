@@ -17,7 +17,7 @@ from lora_ffn.engine.transfer import upload
 
 def chunk_rows(device: torch.device) -> int:
     """The most positions whose logits exist at once."""
-    return 512 if device.type == "cpu" else 1024
+    return 256 if device.type == "cpu" else 1024
 
 
 @dataclass(frozen=True)

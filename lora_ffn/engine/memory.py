@@ -48,7 +48,8 @@ def _activations(
         attention = tokens * 4 * d_q
     else:
         attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * tokens // 2)
-    layer = size * (tokens * (3 * d_model + 2 * d_ff) + attention)
+    norms = 2 if device.type == "cpu" else 3  # a GPU's kernel keeps its input beside the output that adapters keep
+    layer = size * (tokens * (norms * d_model + 2 * d_ff) + attention)
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
         layer *= 2  # autograd keeps every intermediate
     kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer

@@ -11,27 +11,32 @@ from torch import Tensor, nn
 
 
 class _RmsNorm(torch.autograd.Function):
-    """y = weight ⊙ x / sqrt(mean(x²) + eps) in float32, with a frozen weight."""
+    """y = weight ⊙ x / sqrt(mean(x²) + eps) in float32, with a frozen weight.
+
+    An adapter keeps y for its own gradient anyway. So where the weight is `invertible`, x is recovered instead of kept.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, invertible: bool) -> Tensor:
         wide = x.float()
         inverse = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, inverse)
-        return (wide * inverse).mul_(weight).to(x.dtype)
+        y = (wide * inverse).mul_(weight).to(x.dtype)
+        ctx.save_for_backward(y if invertible else x, weight, inverse)
+        ctx.invertible = invertible
+        return y
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, inverse = ctx.saved_tensors
-        wide, weighted = x.float(), grads[0].float() * weight
-        along = torch.linalg.vecdot(weighted, wide).unsqueeze_(-1).mul_(inverse.square()).div_(-x.shape[-1])
-        return weighted.addcmul_(wide, along).mul_(inverse).to(x.dtype), None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        kept, weight, inverse = ctx.saved_tensors
+        unit, weighted = kept * (weight.reciprocal() if ctx.invertible else inverse), grads[0] * weight
+        along = torch.linalg.vecdot(weighted, unit).unsqueeze_(-1).div_(-len(weight))
+        return weighted.addcmul_(unit, along).mul_(inverse).to(kept.dtype), None, None, None
 
 
-def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, invertible: bool = False) -> Tensor:
     if x.is_cuda and not offset:  # one fused kernel there, many passes on the CPU
         return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-    return _RmsNorm.apply(x, weight.float() + offset, eps)
+    return _RmsNorm.apply(x, weight.float() + offset, eps, invertible)
 
 
 def noise(*shape: int) -> Tensor:
@@ -48,7 +53,10 @@ def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     expected = torch.func.functional_call(module, {"weight": weight}, x)
     for offset in (0, 1):
         if torch.allclose(_rms_norm(x, weight, offset, eps), expected, atol=1e-5):
-            return lambda x: _rms_norm(x, module.weight, offset, eps)
+            whole = type(module.weight) is nn.Parameter  # a sharded weight cannot be read here
+            floor = torch.finfo(module.weight.dtype).tiny ** 0.5  # below it y could underflow
+            invertible = whole and bool((module.weight.float() + offset).abs().min() > floor)
+            return lambda x: _rms_norm(x, module.weight, offset, eps, invertible)
     return None
 
 

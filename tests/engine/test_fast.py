@@ -45,6 +45,15 @@ def test_onednn_products_give_the_same_gradients(monkeypatch):
     assert_matches_stock(fast(model, "all_linear"), branching_rows())
 
 
+@pytest.mark.parametrize("smallest", [0.0, 1e-42, 1e-12, 0.01])
+def test_a_norm_weight_near_zero_costs_no_accuracy(smallest):
+    model = tiny_model()
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data = torch.linspace(smallest, 2, len(parameter))
+    assert_matches_stock(fast(model, "all_linear"), branching_rows())
+
+
 def test_biases_are_added():
     model = tiny_model(mlp_bias=True, attention_bias=True)
     for name, parameter in model.named_parameters():
