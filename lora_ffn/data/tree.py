@@ -25,6 +25,17 @@ class Tree:
         """Where each chain begins, and then the number of nodes. In a chain each node is the parent of the next."""
         return [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.tokens)]
 
+    def seen_by(self, nodes: np.ndarray, window: int | None) -> np.ndarray:
+        """What consecutive `nodes` may attend to: the ancestors of the first within the window, then themselves."""
+        keys = np.flatnonzero(self.ends[: nodes[-1] + 1] > nodes[0])
+        return keys if window is None else keys[self.positions[keys] > self.positions[nodes].min() - window]
+
+    def hidden(self, nodes: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray:
+        """[nodes, keys]: true unless the key is the node or one of its ancestors within the window."""
+        queries = nodes[:, None]
+        hidden = (keys > queries) | (self.ends[keys] <= queries)
+        return hidden if window is None else hidden | (self.positions[queries] - self.positions[keys] >= window)
+
 
 @dataclass(frozen=True)
 class _Branch:

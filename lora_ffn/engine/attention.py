@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from lora_ffn.data.tree import Tree
-from lora_ffn.engine.block_attention import batched_attention, fused_attention
-from lora_ffn.engine.blocks import Block, cut_blocks
+from lora_ffn.engine.block_attention import Block, cut_blocks, fused_attention
 from lora_ffn.engine.products import compute_dtype
+from lora_ffn.engine.stacked_attention import stacked_attention
+from lora_ffn.engine.stacks import Stacks
 from lora_ffn.engine.varlen import Chains, has_varlen_kernel, varlen_attention
 
 IMPLEMENTATION = "lora_ffn_tree"
@@ -27,7 +28,8 @@ class TreeAttention:
     def __init__(self, tree: Tree) -> None:
         self.tree = tree
         self.chains = cache(partial(Chains.of, tree))
-        self.blocks: dict[tuple[int | None, bool], list[Block]] = {}
+        self.blocks: dict[int | None, list[Block]] = {}
+        self.stacks: dict[tuple[int | None, int], Stacks] = {}
 
     def __call__(
         self,
@@ -47,13 +49,13 @@ class TreeAttention:
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
         if dropout and softcap is not None:
             raise NotImplementedError("attention dropout with soft-capping")
-        fused = softcap is None and (dropout > 0 or has_fused_kernel(query.device))
-        if (window, fused) not in self.blocks:
-            self.blocks[window, fused] = cut_blocks(self.tree, window, 128 if query.is_cpu else 512, query, fused)
-        blocks = self.blocks[window, fused]
-        if fused:
-            return fused_attention(query, key, value, blocks, scale=scale, dropout_p=dropout).to(dtype)
-        return batched_attention(query, key, value, blocks, scale, softcap).to(dtype)
+        if softcap is None and (dropout > 0 or has_fused_kernel(query.device)):
+            if window not in self.blocks:
+                self.blocks[window] = cut_blocks(self.tree, window, query)
+            return fused_attention(query, key, value, self.blocks[window], scale=scale, dropout_p=dropout).to(dtype)
+        if (window, len(key)) not in self.stacks:
+            self.stacks[window, len(key)] = Stacks.of(self.tree, window, len(query), key)
+        return stacked_attention(query, key, value, self.stacks[window, len(key)], scale, softcap).to(dtype)
 
 
 def _window(*, local_size: int | None = None, **others: Any) -> int | None:

@@ -1,93 +1,67 @@
-"""A prefix tree's attention one block at a time, by batched products or by PyTorch's fused kernel."""
+"""A prefix tree's attention by PyTorch's fused kernel, a block at a time, so that few pairs are computed and masked."""
 
+import math
+from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
-from lora_ffn.engine.blocks import Block
-from lora_ffn.engine.products import products
-
-KEPT_SCORES = 2**19  # attention weights that a head keeps for the backward pass; the rest are recomputed
+from lora_ffn.data.tree import Tree
+from lora_ffn.engine.transfer import additive_mask, upload
 
 
-def _weights(query: Tensor, key: Tensor, block: Block, softcap: float | None) -> tuple[Tensor, Tensor | None]:
-    """softmax(cap(q kᵀ) + mask) and the cap's slope. q is [kv heads, queries · group, width]."""
-    scores, slope = products(query, key.mT), None
-    if softcap is not None:
-        slope = 1 - scores.div_(softcap).tanh_().square()
-        scores.mul_(softcap)
-    assert block.mask is not None
-    queries, masked = block.mask.shape
-    scores.unflatten(1, (queries, -1))[..., -masked:] += block.mask[:, None]
-    return scores.softmax(-1), slope
+@dataclass(frozen=True)
+class Block:
+    """Consecutive nodes, and the keys that they see: the ancestors of the first of them, then themselves."""
+
+    size: int
+    keys: Tensor | slice
+    mask: Tensor | None  # [queries, keys]: 0 or -inf. None: causal.
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[heads, nodes, width] -> [heads, keys, width]"""
+        return x[:, self.keys] if isinstance(self.keys, slice) else x.index_select(1, self.keys)
 
 
-class _BlockAttention(torch.autograd.Function):
-    """Batched products, block by block. The heads that share a key head are rows of one product.
-
-    query and the result are [nodes, kv heads, group, width]; key and value are [kv heads, nodes, width].
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float, softcap: float | None
-    ) -> Tensor:
-        output = query.new_empty(*query.shape[:-1], value.shape[-1])
-        query = torch.mul(query.transpose(0, 1), scale, out=query.new_empty(query.transpose(0, 1).shape))
-        key, value = key.contiguous(), value.contiguous()
-        kept, room = [], KEPT_SCORES if softcap is None else 0
-        for block in blocks:
-            rows = query[:, block.queries]
-            weights, _ = _weights(rows.flatten(1, 2), block.gather(key), block, softcap)
-            output[block.queries] = products(weights, block.gather(value)).unflatten(1, rows.shape[1:3]).transpose(0, 1)
-            room -= rows.shape[1] * block.key_count
-            kept.append(weights if room >= 0 else None)
-        ctx.save_for_backward(query, key, value, *kept)
-        ctx.blocks, ctx.scale, ctx.softcap = blocks, scale, softcap
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *kept = ctx.saved_tensors
-        doutput = grads[0].transpose(0, 1).contiguous()
-        dquery = query.new_empty(query.transpose(0, 1).shape)
-        # A shared prefix collects a term from every block, so these sums are kept wide.
-        dkey, dvalue = torch.zeros_like(key, dtype=torch.float32), torch.zeros_like(value, dtype=torch.float32)
-        for block, weights in zip(ctx.blocks, kept, strict=True):
-            rows, drows = query[:, block.queries].flatten(1, 2), doutput[:, block.queries].flatten(1, 2)
-            keys, slope = block.gather(key), None
-            if weights is None:
-                weights, slope = _weights(rows, keys, block, ctx.softcap)
-            dscores = torch._softmax_backward_data(products(drows, block.gather(value).mT), weights, -1, weights.dtype)
-            if slope is not None:
-                dscores *= slope
-            dquery[block.queries] = products(dscores, keys).unflatten(1, (-1, query.shape[2])).transpose(0, 1)
-            block.scatter_add(dkey, products(dscores.mT, rows))
-            block.scatter_add(dvalue, products(weights.mT, drows))
-        return dquery.mul_(ctx.scale), dkey.to(key.dtype), dvalue.to(value.dtype), None, None, None
+def _edges(tree: Tree, size: int, cut_chains: bool) -> list[int]:
+    """Where blocks begin. Short chains of nodes are joined up to `size`, and long ones cut evenly."""
+    edges = [0]
+    for start, stop in pairwise(tree.chain_edges()):
+        if stop - edges[-1] > size:
+            pieces = math.ceil((stop - start) / size) if cut_chains else 1
+            edges += [start + (stop - start) * piece // pieces for piece in range(pieces)]
+    return sorted({*edges, len(tree.tokens)})
 
 
-def batched_attention(
-    query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], scale: float, softcap: float | None
-) -> Tensor:
-    """Batched products a block. [heads, nodes, width] -> [nodes, heads, width]"""
-    grouped = query.transpose(0, 1).unflatten(1, (len(key), -1))
-    return _BlockAttention.apply(grouped, key, value, blocks, scale, softcap).flatten(1, 2)
+def cut_blocks(tree: Tree, window: int | None, like: Tensor) -> list[Block]:
+    """Blocks with masks of the dtype and device of `like`. Without a window, a long chain is one causal block."""
+    if window is not None and window > tree.positions.max():
+        window = None
+    blocks = []
+    for start, stop in pairwise(_edges(tree, 128 if like.is_cpu else 512, cut_chains=window is not None)):
+        nodes = np.arange(start, stop)
+        keys = tree.seen_by(nodes, window)
+        causal = window is None and tree.ends[keys].min() >= stop
+        mask = None if causal else additive_mask(tree.hidden(nodes, keys, window), like)
+        index = slice(int(keys[0]), stop) if stop - keys[0] == len(keys) else upload(keys, like.device)
+        blocks.append(Block(len(nodes), index, mask))
+    return blocks
 
 
 # Not cuDNN's kernel, which builds a plan for each new shape: few blocks share one.
 @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], **options: Any) -> Tensor:
-    """One call of PyTorch's fused kernel a block. [heads, nodes, width] -> [nodes, heads, width]"""
+    """[heads, nodes, width] -> [nodes, heads, width]"""
     group = len(query) // len(key)
     outputs = []
-    sizes = [block.queries.stop - block.queries.start for block in blocks]
-    for block, rows in zip(blocks, query.split(sizes, dim=1), strict=True):
+    for block, rows in zip(blocks, query.split([block.size for block in blocks], dim=1), strict=True):
         keys, values = (block.gather(x).repeat_interleave(group, dim=0)[None] for x in (key, value))
-        mask = causal_lower_right(rows.shape[1], block.key_count) if block.mask is None else block.mask
+        mask = causal_lower_right(block.size, keys.shape[2]) if block.mask is None else block.mask
         output = nn.functional.scaled_dot_product_attention(rows[None], keys, values, mask, **options)
         outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)

@@ -21,8 +21,8 @@ from lora_ffn.engine.transfer import upload
 from lora_ffn.model.layout import Layout
 from lora_ffn.model.load import fixed_rope_length
 
-# A CPU's products gain little beyond this many tokens a pass, while memory grows and the caches overflow.
-CPU_PASS_TOKENS = 1200
+# A CPU's products gain little beyond this many float32 tokens a pass, or twice as many in 16 bits, while memory grows.
+CPU_PASS_TOKENS = 1024
 
 
 def mixes_only_by_attention(layout: Layout) -> bool:
@@ -74,8 +74,9 @@ class FastEngine(Engine):
     def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
         alone = [not self.trees or len(example.input_ids) > self.rope_length for example in examples]
         rest = [i for i in range(len(examples)) if not alone[i]]
-        limit = self.options.micro_batch_tokens or CPU_PASS_TOKENS
-        preferred = CPU_PASS_TOKENS if self.device.type == "cpu" else sys.maxsize
+        on_cpu = CPU_PASS_TOKENS * 4 // self.model.get_input_embeddings().weight.dtype.itemsize
+        limit = self.options.micro_batch_tokens or on_cpu
+        preferred = on_cpu if self.device.type == "cpu" else sys.maxsize
         groups = micro_batches([examples[i] for i in rest], limit, preferred, self._shares(training))
         return [[rest[i] for i in group] for group in groups] + [[i] for i in range(len(examples)) if alone[i]]
 

@@ -1,8 +1,6 @@
-"""Cross-entropy and its gradient from hidden states, on labelled positions only and a chunk of logits at a time."""
+"""Cross-entropy and its gradient, on labelled positions only and a slice of the vocabulary at a time."""
 
-import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,25 +8,25 @@ import torch
 from torch import Tensor
 
 from lora_ffn.data.tree import Tree
-from lora_ffn.engine.products import in_slices, products
+from lora_ffn.engine.products import product
 from lora_ffn.engine.projection import Projection
 from lora_ffn.engine.transfer import upload
 
 
-def chunk_rows(device: torch.device) -> int:
-    """The most positions whose logits exist at once."""
-    return 256 if device.type == "cpu" else 1024
+def slice_width(device: torch.device) -> int:
+    """The most logits of a position that exist at once. On a CPU they stay in the cache."""
+    return 2048 if device.type == "cpu" else 8192
 
 
 @dataclass(frozen=True)
 class Labels:
     """A tree's labels on the device. A node where examples branch has several; duplicates are one pair."""
 
-    chunks: list[tuple[slice, slice]]  # rows and their pairs
+    sorted_targets: np.ndarray  # `targets` on the host
     nodes: Tensor  # [rows] the nodes that predict something
     counts: Tensor  # [rows] how many labels each has
-    rows: Tensor  # [pairs] the row of each distinct (node, target), ascending
-    targets: Tensor  # [pairs]
+    targets: Tensor  # [pairs] the target of each distinct (target, node), ascending
+    rows: Tensor  # [pairs]
     shares: Tensor  # [pairs] the pair's share of its row's labels
     pairs: Tensor  # [labels] each label's pair
     owners: Tensor  # [labels] each label's example
@@ -36,13 +34,11 @@ class Labels:
     @classmethod
     def of(cls, tree: Tree, device: torch.device) -> "Labels":
         nodes, rows, counts = np.unique(tree.sources, return_inverse=True, return_counts=True)
-        distinct, pairs, repeats = np.unique(rows << 32 | tree.targets, return_inverse=True, return_counts=True)
-        rows, targets = distinct >> 32, distinct & 0xFFFFFFFF
-        edges = np.linspace(0, len(nodes), math.ceil(len(nodes) / chunk_rows(device)) + 1).astype(int)
-        chunks = [(slice(a, b), slice(*np.searchsorted(rows, [a, b]))) for a, b in pairwise(edges)]
+        distinct, pairs, repeats = np.unique(tree.targets << 32 | rows, return_inverse=True, return_counts=True)
+        targets, rows = distinct >> 32, distinct & 0xFFFFFFFF
         shares = (repeats / counts[rows]).astype(np.float32)
-        arrays = nodes, counts, rows, targets, shares, pairs, tree.owners
-        return cls(chunks, *(upload(array, device) for array in arrays))
+        arrays = nodes, counts, targets, rows, shares, pairs, tree.owners
+        return cls(targets, *(upload(array, device) for array in arrays))
 
 
 def _logit_rule(config: Any) -> tuple[float, float | None]:
@@ -51,40 +47,51 @@ def _logit_rule(config: Any) -> tuple[float, float | None]:
     return factor, getattr(config, "final_logit_softcapping", None)
 
 
+def _slope(capped: Tensor, cap: float | None) -> Tensor | None:
+    """The derivative of cap · tanh(x / cap), from its value."""
+    return None if cap is None else capped.square().div_(-cap * cap).add_(1)
+
+
 @torch.no_grad()
 def cross_entropy(
     hidden: Tensor, head: Projection, labels: Labels, config: Any, scale: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """Each label's loss, and the gradient of `scale` times their sum with respect to `hidden` [rows, d_model].
 
-    A row's gradient is count · (softmax(logits) - its targets' shares) W, so no logits outlive their chunk.
+    A row's gradient is count · (softmax(logits) - its targets' shares) W. Its sums run over the slices, relative to the
+    largest logit so far, so no logits outlive their slice. The targets' terms are left out and added last in float32:
+    for a well-learned label they nearly cancel.
     """
     factor, cap = _logit_rule(config)
-    weight = in_slices(head.weight(hidden.dtype))
-    slices, width, _ = weight.shape
-    losses = torch.empty_like(labels.shares)
-    dhidden = torch.empty_like(hidden)
-    for rows, pairs in labels.chunks:
-        logits = products(hidden[rows].expand(slices, -1, -1), weight.mT).float()  # [slices, rows, width]
+    weight, width = head.weight(hidden.dtype), slice_width(hidden.device)
+    picked = torch.empty_like(labels.shares)
+    largest = picked.new_full((len(hidden), 1), torch.finfo(picked.dtype).min)
+    total, direction = torch.zeros_like(largest), torch.zeros_like(hidden, dtype=picked.dtype)
+    for start in range(0, len(weight), width):
+        tokens, pairs = slice(start, start + width), slice(*labels.sorted_targets.searchsorted([start, start + width]))
+        logits = product(hidden, weight[tokens].T).float()
         if head.bias is not None:
-            logits += head.bias.view(slices, 1, width)
+            logits += head.bias[tokens]
         if factor != 1:
             logits *= factor
-        slope = None
         if cap is not None:
-            slope = logits.div_(cap).tanh_().square().neg_().add_(1)
-            logits *= cap
-        # The softmax is taken in place, which halves its memory.
-        row, target = labels.rows[pairs] - rows.start, labels.targets[pairs]
-        places = target // width, row, target % width
-        picked = logits.sub_(logits.amax(2, keepdim=True).amax(0))[places]
-        total = logits.exp_().sum(2).sum(0)
-        losses[pairs] = total[row].log() - picked
+            logits.div_(cap).tanh_().mul_(cap)
+        slope = None if scale is None else _slope(logits, cap)
+        places = labels.rows[pairs], labels.targets[pairs] - start
+        picked[pairs] = logits[places]
+        before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
+        shrink, odds = before.sub_(largest).exp_(), logits.sub_(largest).exp_()
+        total.mul_(shrink).add_(odds.sum(1, keepdim=True))
         if scale is not None:
-            logits.div_(total[:, None])[places] -= labels.shares[pairs]
+            odds.index_put_(places, odds.new_zeros(()))
             if slope is not None:
-                logits *= slope
-            direction = products(logits.to(hidden.dtype), weight).sum(0)
-            dhidden[rows] = direction * (labels.counts[rows, None] * (scale * factor))
-        del logits, slope  # before the next chunk's are made
-    return losses[labels.pairs], None if scale is None else dhidden
+                odds *= slope
+            direction.mul_(shrink).add_(product(odds.to(hidden.dtype), weight[tokens]))
+    losses = largest[labels.rows, 0] - picked + total[labels.rows, 0].log()
+    if scale is None:
+        return losses[labels.pairs], None
+    misses = losses.neg().exp_() - labels.shares
+    if (slope := _slope(picked, cap)) is not None:
+        misses *= slope
+    direction.div_(total).index_add_(0, labels.rows, weight[labels.targets] * misses[:, None])
+    return losses[labels.pairs], direction.mul_(labels.counts[:, None] * (scale * factor)).to(hidden.dtype)

@@ -8,8 +8,8 @@ import torch
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine.attention import has_fused_kernel
 from lora_ffn.engine.base import Engine
-from lora_ffn.engine.block_attention import KEPT_SCORES
-from lora_ffn.engine.head import chunk_rows
+from lora_ffn.engine.head import slice_width
+from lora_ffn.engine.stacked_attention import KEPT_SCORES
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import free_memory
 from lora_ffn.model.layout import Layout, attention_widths, find_layout, layer_config
@@ -47,13 +47,14 @@ def _activations(
     if has_fused_kernel(device):  # it keeps query, key, value and output at full width
         attention = tokens * 4 * d_q
     else:
-        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * tokens // 2)
+        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * tokens)
     norms = 2 if device.type == "cpu" else 3  # a GPU's kernel keeps its input beside the output that adapters keep
     layer = size * (tokens * (norms * d_model + 2 * d_ff) + attention)
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
         layer *= 2  # autograd keeps every intermediate
     kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer
-    logits = (tokens * 14 if plain else min(tokens, chunk_rows(device)) * 6) * config.vocab_size
+    sliced = 8 * min(slice_width(device), config.vocab_size) + 16 * d_model
+    logits = tokens * (14 * config.vocab_size if plain else sliced)
     return int(SLACK * (kept + max(logits, size * tokens * (4 * d_ff + 4 * d_model))))
 
 

@@ -45,27 +45,19 @@ def product(left: Tensor, right: Tensor, onto: Tensor | None = None) -> Tensor:
     return left @ right if onto is None else onto.addmm_(left, right)
 
 
-def products(left: Tensor, right: Tensor) -> Tensor:
+def products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """left[i] @ right[i] for each i.
 
     MKL gives each thread whole products, so all threads take those that are left over together.
     """
-    if len(left) == 1:
-        return product(left[0], right[0])[None]
     spare = len(left) % torch.get_num_threads()
     if spare in (0, len(left)) or not _is_cpu_float32(left) or left.numel() * right.shape[2] < WORTH_SHARING:
-        return torch.bmm(left, right)
-    result = left.new_empty(*left.shape[:2], right.shape[2])
+        return torch.bmm(left, right, out=out)
+    result = left.new_empty(*left.shape[:2], right.shape[2]) if out is None else out
     torch.bmm(left[:-spare], right[:-spare], out=result[:-spare])
     for i in range(-spare, 0):
         torch.mm(left[i], right[i], out=result[i])
     return result
-
-
-def in_slices(weight: Tensor) -> Tensor:
-    """[out, in] -> [slices, out / slices, in]. MKL slows on a matrix as wide as a head, so it gets several."""
-    suited = 32 if _is_cpu_float32(weight) and not prefers_onednn() else 1
-    return weight.unflatten(0, (math.gcd(len(weight), suited), -1))
 
 
 def _is_cpu_float32(x: Tensor) -> bool:

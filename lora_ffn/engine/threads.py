@@ -34,6 +34,9 @@ def tune_process() -> None:
         os.environ["OMP_NUM_THREADS"] = str(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages for large tensors
+    # oneDNN builds a kernel for each shape, and few shapes outlive their pass. Its two caches would grow by a gigabyte.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
+    os.environ.setdefault("LRU_CACHE_CAPACITY", "1")
     if platform.libc_ver()[0] == "glibc":
         # By default each large tensor is mapped afresh, and pays for its page faults again at every step.
         trim_threshold, mmap_threshold = -1, -3

@@ -2,9 +2,15 @@
 
 import numpy as np
 import torch
+from torch import Tensor
 
 
-def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """Only a copy from pinned memory is sure not to wait for the work that a GPU has queued."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def additive_mask(hidden: np.ndarray, like: Tensor) -> Tensor:
+    """-inf where `hidden` and 0 elsewhere, with the dtype and device of `like`."""
+    return like.new_zeros(hidden.shape).masked_fill_(upload(np.ascontiguousarray(hidden), like.device), -np.inf)

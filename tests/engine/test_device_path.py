@@ -32,6 +32,7 @@ def documented_kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, sc
 def use_varlen(patch):
     patch.setattr(attention, "has_varlen_kernel", lambda query, value: True)
     patch.setattr(attention, "cut_blocks", None)  # so that no other path can serve
+    patch.setattr(attention, "Stacks", None)
     patch.setattr(varlen, "varlen_attn", documented_kernel)
 
 

@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ffn import STRATEGIES, add_adapters
-from lora_ffn.engine import attention, block_attention, head, products
-from lora_ffn.engine.projection import project
+from lora_ffn.data.tree import build_tree
+from lora_ffn.engine import attention, head, products, stacked_attention, stacks
+from lora_ffn.engine.projection import Projection, project
 from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply, stock
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
@@ -17,6 +18,11 @@ from tests.tiny import tiny_model
 @cache
 def llama(strategy):
     return fast(strategy=strategy)
+
+
+@cache
+def every_matrix(family):
+    return fast(FAMILIES[family](), "all_linear")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -30,12 +36,12 @@ def test_loss_and_gradients_equal_stock_on_any_tree_and_split(strategy, rows, to
 
 @pytest.mark.parametrize("fused_kernel", [False, True])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
-def test_rows_longer_than_a_block_a_chunk_and_the_window(monkeypatch, family, fused_kernel):
+def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch, family, fused_kernel):
     monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
-    monkeypatch.setattr(block_attention, "KEPT_SCORES", 20_000)
-    monkeypatch.setattr(head, "chunk_rows", lambda device: 50)
+    monkeypatch.setattr(stacked_attention, "KEPT_SCORES", 20_000)
+    monkeypatch.setattr(head, "slice_width", lambda device: 23)
     rows = branching_rows(prefix=140, count=3, length=130) + branching_rows(seed=1)
-    assert_matches_stock(fast(FAMILIES[family](), "all_linear"), rows)
+    assert_matches_stock(every_matrix(family), rows)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -144,3 +150,21 @@ def test_an_ffn_keeps_its_own_dropout():
         layer.self_attn.residual_dropout = 0.0
     first, second = fast(model).backward([reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
     assert first != second
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@given(prefix=st.integers(1, 70), count=st.integers(1, 4), length=st.integers(2, 50), room=st.integers(0, 40_000))
+def test_blocks_may_be_stacked_in_any_way(family, prefix, count, length, room):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stacks, "CPU_SCORES", room)
+        assert_matches_stock(every_matrix(family), branching_rows(prefix=prefix, count=count, length=length))
+
+
+def test_a_well_learned_label_keeps_its_small_gradient_in_bfloat16():
+    """Its probability rounds to 1 in 16 bits, where it would cancel against the target."""
+    weight = torch.eye(8).bfloat16()
+    hidden = 10 * weight[:1]
+    labels = head.Labels.of(build_tree([reply([3], [0])]), hidden.device)
+    _, gradient = head.cross_entropy(hidden, Projection(weight, False, None), labels, None, 1.0)
+    expected = hidden.double().softmax(1) - weight[:1]
+    torch.testing.assert_close(gradient.double(), expected, rtol=0.01, atol=0)

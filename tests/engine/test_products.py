@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lora_ffn.engine import products as module
-from lora_ffn.engine.products import in_slices, product, products
+from lora_ffn.engine.products import product, products
 
 SIDES = st.sampled_from([1, 16, 64, 65, 96, 130])
 
@@ -36,9 +36,3 @@ def test_a_product_is_the_same_however_it_is_shared_out(rows, inner, columns, fl
 def test_a_batch_is_the_same_however_it_is_shared_out(count, rows, inner, columns, flip):
     left, right = matrix(count, rows, inner, transposed=flip), matrix(count, inner, columns, transposed=not flip)
     assert torch.equal(products(left, right), left @ right)
-
-
-@given(st.integers(1, 200))
-def test_slices_hold_every_row_in_order(rows):
-    weight = matrix(rows, 4)
-    assert torch.equal(in_slices(weight).flatten(0, 1), weight)
