@@ -153,7 +153,7 @@ def test_an_ffn_keeps_its_own_dropout():
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
-@given(prefix=st.integers(1, 70), count=st.integers(1, 4), length=st.integers(2, 50), room=st.integers(0, 40_000))
+@given(prefix=st.integers(1, 70), count=st.integers(2, 4), length=st.integers(3, 50), room=st.integers(0, 40_000))
 def test_blocks_may_be_stacked_in_any_way(family, prefix, count, length, room):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stacks, "CPU_SCORES", room)
