@@ -47,7 +47,8 @@ def _activations(
     if has_fused_kernel(device):  # it keeps query, key, value and output at full width
         attention = tokens * 4 * d_q
     else:
-        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * tokens)
+        keys = min(tokens, tokens // 2 + 192)  # what a query sees on average, and the padding of its stack
+        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * keys)
     norms = 2 if device.type == "cpu" else 3  # a GPU's kernel keeps its input beside the output that adapters keep
     layer = size * (tokens * (norms * d_model + 2 * d_ff) + attention)
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):

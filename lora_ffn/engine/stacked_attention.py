@@ -8,7 +8,7 @@ from torch import Tensor
 from lora_ffn.engine.products import products
 from lora_ffn.engine.stacks import Stack, Stacks
 
-KEPT_SCORES = 2**19  # attention weights that a head keeps for the backward pass; the rest are recomputed
+KEPT_SCORES = 2**21  # attention weights that a head keeps for the backward pass; the rest are recomputed
 
 
 def _weights(query: Tensor, key: Tensor, stack: Stack, softcap: float | None) -> tuple[Tensor, Tensor | None]:
