@@ -4,15 +4,13 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import field, make_dataclass
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import tyro
 from pydantic.fields import FieldInfo
 
 from lora_ffn.config.base import Options, flag
 from lora_ffn.errors import LoraFfnError
-
-OptionsT = TypeVar("OptionsT", bound=Options)
 
 _JSON: Any = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
@@ -36,7 +34,7 @@ def _argument(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
     return name, Annotated[kind | None if default is None else kind, *marks], field(default_factory=lambda: default)
 
 
-def parse(options: type[OptionsT], words: Sequence[str], program: str) -> OptionsT:
+def parse[T: Options](options: type[T], words: Sequence[str], program: str) -> T:
     """Options from the flags that were given, over those in the `--config` file."""
     config = FieldInfo(annotation=str, default=None, description="A YAML file of these options. Flags override it.")
     fields = [_argument(name, info) for name, info in {"config": config, **options.model_fields}.items()]

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
+from lora_ffn.data.example import Example
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -18,6 +20,10 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     tools: Tools = None
     text: str | None = None
+    example: Example | None = None
+    """A pre-tokenized row, which has neither messages nor text."""
+    unused: tuple[str, ...] = field(default=(), compare=False)
+    """The row's filled columns, and keys inside them, that nothing was taken from."""
 
     @property
     def learned_turns(self) -> list[int]:

@@ -140,7 +140,7 @@ class Corpus:
         drawn = np.zeros(len(self), dtype=bool)
         if wanted and len(sizes) > 1:
             order = np.random.default_rng(seed).permutation(len(sizes))
-            order = order[sizes[order] <= max(wanted, sizes.min())]  # one common prompt must not be the whole draw
+            order = order[sizes[order] <= max(wanted, int(sizes.min()))]  # one common prompt must not be the whole draw
             count = min(int(np.searchsorted(sizes[order].cumsum(), wanted)) + 1, len(sizes) - 1)
             drawn = np.isin(group, order[:count])
         return self.select(np.flatnonzero(~drawn)), self.select(np.flatnonzero(drawn))

@@ -22,6 +22,10 @@ class InvalidRow(LoraFfnError):
     """A fault in one row. Whoever knows the file and the row puts them in front of the message."""
 
 
+class LeftOut(Exception):
+    """A valid row that must not be learned. The message is the reason under which it is counted: "labelled bad"."""
+
+
 # Each row's place, with its fields or with the reason that they cannot be read.
 Rows = Iterator[tuple[str, Any]]
 

@@ -1,6 +1,5 @@
 """Set up a process of our own for CPU speed. Library calls leave the caller's process alone."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -24,9 +23,8 @@ def _launcher_chose_one_thread() -> bool:
 
 def tune_process() -> None:
     """Use every core unless the user chose a number, and tune the allocator. Call it before importing torch."""
-    # Importing the libraries makes many lasting objects. Collecting among them, then and at exit, costs a second.
+    # Importing the libraries makes many lasting objects. Collecting among them again and again is slow.
     gc.set_threshold(100_000)
-    atexit.register(gc.freeze)
     if _launcher_chose_one_thread():
         cores = psutil.cpu_count(logical=False) or 1
         if hasattr(os, "sched_getaffinity"):

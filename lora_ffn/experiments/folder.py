@@ -15,9 +15,9 @@ from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
+from lora_ffn.storage import atomic_write, remove
 from lora_ffn.training.folder import RUNS, locked
 from lora_ffn.training.resume import FILES, MAY_CHANGE
-from lora_ffn.training.storage import publishing, remove
 
 FORMAT_VERSION = 2
 STUDY = "study.json"
@@ -83,7 +83,7 @@ def claimed(folder: Path, config: StudyConfig, record: StudyRecord) -> Iterator[
         _check_vacant(folder, config)
         for name in _PRODUCTS if config.overwrite else ():
             remove(folder / name)
-        with publishing(folder) as stage:
+        with atomic_write(folder) as stage:
             (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
         yield
 

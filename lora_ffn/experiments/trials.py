@@ -22,6 +22,7 @@ from lora_ffn.experiments.variants import Variant
 from lora_ffn.inference.decode import complete, reply_text
 from lora_ffn.inference.score import Metric, last_text, score
 from lora_ffn.runs import RunRecord
+from lora_ffn.storage import atomic_write, remove
 from lora_ffn.training.checkpoints import newest_checkpoint, save_checkpoint
 from lora_ffn.training.display import quote
 from lora_ffn.training.folder import CHECKPOINTS, begin_run, finish_run
@@ -31,7 +32,6 @@ from lora_ffn.training.loop import Abandoned, Diverged, Trainer, TrainerState
 from lora_ffn.training.results import summarize
 from lora_ffn.training.samples import sample_questions
 from lora_ffn.training.stopping import Interrupted, stopping_on_signals
-from lora_ffn.training.storage import publishing, remove
 
 TRIALS = "trials"
 TRIAL = "trial.json"
@@ -156,7 +156,7 @@ class Trials(ExitStack):
             trial = measure(replace(trial, log=max(trainer.log, trial.log, key=len)), trainer)
         except Diverged:
             trial = replace(trial, status="diverged", log=trainer.log)
-        with publishing(folder) as stage:
+        with atomic_write(folder) as stage:
             (stage / TRIAL).write_bytes(_AS_JSON.dump_json(trial))
         self.bench.on_trial(trial)
         return trial

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from os.path import expanduser
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
@@ -26,7 +26,6 @@ from lora_ffn.model.load import context_length, load_config, load_model, load_to
 from lora_ffn.model.saved import WEIGHTS
 from lora_ffn.runs import RunRecord, is_run, read_run
 
-OptionsT = TypeVar("OptionsT", bound=Options)
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
 _PATHS = ("target", "model", "output", "gguf", "predictions")
 # Giving an option cancels these others of the run's.
@@ -76,7 +75,7 @@ class Loaded:
             yield
 
 
-def settled(kind: type[OptionsT], first: Any, model: Any, options: dict[str, Any]) -> tuple[OptionsT, Any]:
+def settled[T: Options](kind: type[T], first: Any, model: Any, options: dict[str, Any]) -> tuple[T, Any]:
     """The options of a public function, whose first argument is its config or its target, and any loaded model."""
     if isinstance(model, str | Path):
         options, model = options | {"model": model}, None

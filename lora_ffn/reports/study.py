@@ -16,12 +16,12 @@ from lora_ffn.experiments.results import StudyResult, caveats
 from lora_ffn.inference.spreadsheet import write_csv
 from lora_ffn.reports.study_plots import draw_study
 from lora_ffn.reports.study_table import interval, trial_rows, variant_rows
+from lora_ffn.storage import atomic_write
 from lora_ffn.training.display import Display
-from lora_ffn.training.storage import publishing
 
 
 def write_study(result: StudyResult) -> None:
-    with publishing(result.output) as stage:
+    with atomic_write(result.output) as stage:
         write_csv(stage / CSV, trial_rows(result))
         (stage / JSON).write_text(study_json(result) + "\n", encoding="utf-8")
         draw_study(result, stage / PICTURE)

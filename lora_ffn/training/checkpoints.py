@@ -10,11 +10,11 @@ from safetensors.torch import load, save
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RunRecord
+from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.folder import ADAPTER, CHECKPOINTS, LOG, write_adapter
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step, best_step, parse_log
 from lora_ffn.training.loop import Trainer, TrainerState
-from lora_ffn.training.storage import publishing, remove, writing
 
 OPTIMIZER = "optimizer.safetensors"
 STATE = "state.json"
@@ -36,7 +36,7 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
     path = checkpoint_path(folder, len(state.log))
     if path.exists():
         return
-    with publishing(path.parent) as stage:
+    with atomic_write(path.parent) as stage:
         draft = stage / path.name
         write_adapter(draft, job, trainer, record, state.adapter, state.log)
         (draft / OPTIMIZER).write_bytes(save(state.optimizer))

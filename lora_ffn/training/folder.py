@@ -15,11 +15,11 @@ from lora_ffn.cards import is_model_card, model_card
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
+from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step, format_log
 from lora_ffn.training.loop import Tensors, Trainer
 from lora_ffn.training.resume import same_command
-from lora_ffn.training.storage import publishing, remove, writing
 
 RUNS = Path("runs")
 LOCK = ".lock"
@@ -74,7 +74,7 @@ def begin_run(folder: Path, record: RunRecord, log: list[Step]) -> None:
         remove(folder / TENSORBOARD)
     # run.json comes first: it is what marks the other files as a run's own.
     for name, text in [(RECORD, record.to_json()), (LOG, format_log(log))]:
-        with publishing(folder) as stage:
+        with atomic_write(folder) as stage:
             (stage / name).write_text(text, encoding="utf-8")
     for name in PRODUCTS:
         remove(folder / name)
@@ -103,7 +103,7 @@ def write_adapter(
 
 def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, curve: bool = True) -> None:
     """Write the trainer's present adapter. The run counts as finished once run.json, which comes last, has results."""
-    with publishing(folder, last=RECORD) as stage:
+    with atomic_write(folder, last=RECORD) as stage:
         write_adapter(stage, job, trainer, record, trainer.adapter(), trainer.log)
         if curve:
             from lora_ffn.training.curve import draw_curve  # matplotlib is slow to import

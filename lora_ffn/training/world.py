@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,8 +15,6 @@ from accelerate.utils import get_int_from_env, parse_flag_from_env
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import default_device
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class World:
         for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.copy_(total.view_as(tensor))
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Every process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -49,7 +47,7 @@ class World:
                 dist.all_gather_object(values, value)
         return values
 
-    def from_main(self, work: Callable[[], T]) -> T:
+    def from_main[T](self, work: Callable[[], T]) -> T:
         """Do `work` on the main process only. Every process gets its result, or its `LoraFfnError`."""
         if self.size == 1:
             return work()

@@ -47,7 +47,7 @@ def flush(folder: Path) -> None:
 
 
 @contextmanager
-def publishing(folder: Path, last: str | None = None) -> Iterator[Path]:
+def atomic_write(folder: Path, last: str | None = None) -> Iterator[Path]:
     """Yield a folder to write into, then move each of its entries into `folder`, ending with the one named `last`."""
     with scratch(folder) as stage:
         yield stage
