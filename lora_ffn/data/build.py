@@ -10,7 +10,7 @@ from pathlib import Path
 from lora_ffn.data.chat import ChatFormat, Draft, Parts
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import CorpusWriter
-from lora_ffn.data.shapes import to_conversation
+from lora_ffn.data.shapes import to_conversations
 from lora_ffn.data.sources import Source
 from lora_ffn.data.tokens import BREAK
 from lora_ffn.data.values import InvalidRow, printable
@@ -92,22 +92,22 @@ def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, skip_invalid
     for source in sources:
         for place, fields in source.rows():
             try:
-                conversation = to_conversation(fields, chat.options)
-                drafts = chat.draft(conversation)
+                drafted = [(one, chat.draft(one)) for one in to_conversations(fields, chat.options)]
             except InvalidRow as error:
                 tally.add(INVALID, f"{place}: {error}")
                 continue
             if tally.counts[INVALID] and not skip_invalid:
                 continue  # the run will stop: only the count matters now
-            text = "".join(map("".join, drafts))
-            if BREAK in text:
-                tally.add("special", place)
-            if "\r" in text:
-                tally.add("returns", place)
-            if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
-                tally.add("trailing", place)
-            batch.append((place, conversation, drafts))
-            size += len(text)
+            for conversation, drafts in drafted:
+                text = "".join(map("".join, drafts))
+                if BREAK in text:
+                    tally.add("special", place)
+                if "\r" in text:
+                    tally.add("returns", place)
+                if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
+                    tally.add("trailing", place)
+                batch.append((place, conversation, drafts))
+                size += len(text)
             if size >= BATCH_CHARACTERS:
                 yield batch
                 batch, size = [], 0

@@ -14,7 +14,7 @@ from lora_ffn.data.cache import cached_folder
 from lora_ffn.data.chat import ChatFormat, resolve_system
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import Corpus
-from lora_ffn.data.shapes import check_columns, to_conversation
+from lora_ffn.data.shapes import check_columns, to_conversations
 from lora_ffn.data.sources import Source, find_sources
 from lora_ffn.data.values import InvalidRow
 from lora_ffn.errors import LoraFfnError
@@ -133,13 +133,13 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
     usable = False
     for place, fields in (row for source in sources for row in source.rows()):
         try:
-            conversation = to_conversation(fields, resolved, need_replies=need_replies)
+            conversations = to_conversations(fields, resolved, need_replies=need_replies)
         except InvalidRow as error:
             tally.add(INVALID, f"{place}: {error}")
             continue
         if options.skip_invalid or not tally.counts:
             usable = True
-            yield conversation
+            yield from conversations
     if not options.skip_invalid:
         tally.refuse_invalid()
     if not usable:

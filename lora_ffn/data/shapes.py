@@ -106,7 +106,7 @@ def _template_parts(template: str) -> list[tuple[str, str | None]]:
     return [(literal, name) for literal, name, _, _ in parts]
 
 
-def to_conversation(fields: Any, options: FormatOptions, *, need_replies: bool = True) -> Conversation:
+def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool = True) -> list[Conversation]:
     """`options.system` must already hold the text of any system file."""
     if isinstance(fields, InvalidRow):
         raise fields
@@ -131,7 +131,7 @@ def to_conversation(fields: Any, options: FormatOptions, *, need_replies: bool =
         conversation = Conversation(with_system([{"role": "user", "content": conversation.text}], options.system))
     if len(conversation.text or "") + sum(len(m["content"]) for m in conversation.messages) > MAX_ROW_CHARACTERS:
         raise InvalidRow(TOO_LARGE)
-    return conversation
+    return [conversation]
 
 
 def _chat(row: _Row, options: FormatOptions, need_replies: bool) -> Conversation:
