@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from lora_ffn.data.values import printable
 from lora_ffn.errors import LoraFfnError, did_you_mean
 
 COMMANDS = {
@@ -21,6 +22,16 @@ COMMANDS = {
     "compare": "Measure which strategy your data needs.",
     "inspect": "Show what each layer's feed-forward block does on your data.",
 }
+
+
+def _spelt_out(message: str) -> str:
+    """Messages quote the user's data, whose terminal codes must not reach the terminal."""
+    return "\n".join(map(printable, message.split("\n")))
+
+
+class _NoticeFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return _spelt_out(super().format(record))
 
 
 def _usage() -> str:
@@ -53,6 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a redirected stream on Windows cannot hold W₁ otherwise
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     notices = logging.StreamHandler()
+    notices.setFormatter(_NoticeFormatter())
     logging.getLogger("lora_ffn").addHandler(notices)
     try:
         _dispatch(sys.argv[1:] if argv is None else argv)
@@ -60,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (LoraFfnError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(_spelt_out(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,8 @@ class Source:
     digest: Callable[[], str]
     """Changes whenever the rows do."""
     notice: str | None = None
+    paths: tuple[Path, ...] = ()
+    """The local files that hold the rows."""
 
 
 def is_paths(data: Any) -> bool:
@@ -100,7 +102,7 @@ def _file_source(path: Path, options: SourceOptions, notice: str | None = None) 
             raise LoraFfnError(f"Cannot read {path}: {error.strerror}.") from None
 
     sheet = f" ({options.split})" if options.split else ""
-    return Source(f"{path}{sheet}", rows, digest, notice)
+    return Source(f"{path}{sheet}", rows, digest, notice, (path,))
 
 
 def _folder_sources(folder: Path, options: SourceOptions, splits: tuple[str, ...]) -> list[Source]:
@@ -135,6 +137,7 @@ def _folder_sources(folder: Path, options: SourceOptions, splits: tuple[str, ...
 def _datasets_source(name: str, options: SourceOptions, splits: tuple[str, ...], *, on_disk: bool) -> Source:
     import datasets
 
+    location = name
     try:
         if on_disk:
             loaded = datasets.load_from_disk(name)
@@ -151,8 +154,9 @@ def _datasets_source(name: str, options: SourceOptions, splits: tuple[str, ...],
             raise LoraFfnError(f"{name} has the splits {', '.join(loaded)}. Choose one with --split (or --eval-split).")
         name, loaded = f"{name} ({split})", loaded[split]
     source = python_source(loaded, name)
-    # The fingerprint of a hub data set follows its revision. One on disk can be overwritten under the same one.
-    return source if on_disk else Source(name, source.rows, lambda: loaded._fingerprint)
+    if on_disk:  # it can be overwritten under the same fingerprint, while a hub data set's follows its revision
+        return replace(source, paths=tuple(filter(Path.is_file, Path(location).rglob("*"))))
+    return replace(source, digest=lambda: loaded._fingerprint)
 
 
 def python_source(table: Any, name: str) -> Source:
