@@ -2,13 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from lora_ffn.data.replies import context_and_reply
+from lora_ffn.data.template import Template, mark
+from lora_ffn.data.values import InvalidRow
 from lora_ffn.errors import LoraFfnError
 
+# Replies may hold these as text, which a template passes on without knowing them.
 _REASONING_END = re.compile(r"</think>|</seed:think>|\[/THINK\]|<\|channel\|>final<\|message\|>")
+_TAG = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]")
 # A name in front of its arguments, as Mistral, gpt-oss and DeepSeek write calls.
 _NAME_FIRST = re.compile(
     r"(?:\[TOOL_CALLS\]|to=functions\.|<｜tool▁sep｜>(?=[\w.-]+\n))([\w.-]+)[^{]*$|([\w.-]+)<｜tool▁sep｜>$"
@@ -22,8 +27,38 @@ _TAGGED_ARGUMENT = re.compile(
 Call = tuple[str, Any]
 
 
-def final_text(reply: str) -> str:
-    return _REASONING_END.split(reply)[-1].strip()
+def answer_reader(template: Template) -> Callable[[str], str]:
+    """A function from a reply to its answer. The markup around both is learned by rendering marked replies."""
+    question = [{"role": "user", "content": mark("question")}]
+    answer = {"role": "assistant", "content": mark("answer")}
+    function = {"name": mark("call"), "arguments": {}}
+    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
+
+    def around_reasoning(reply: dict[str, Any]) -> tuple[str, str]:
+        with suppress(InvalidRow):
+            whole = template.render([*question, template.adapt(reply | {"reasoning_content": mark("reasoning")})])
+            before, _, after = whole.partition(mark("reasoning"))
+            return before.removeprefix(template.render(question, prompt=True)), after
+        return "", ""
+
+    plain = context_and_reply(template, question, answer, None)[1].removesuffix(template.ending.stop)
+    opening, _, closing = (part.strip() for part in plain.partition(mark("answer")))
+    start, after = around_reasoning(answer)
+    end = after.partition(mark("answer"))[0].strip()
+    if not end and (tag := _TAG.search(around_reasoning(call)[1])):  # some print reasoning only before a call
+        end = tag[0]
+    if opening and end.endswith(opening) and end != opening:
+        # Reasoning is a message of its own, as in gpt-oss. Other messages end alike, so its header must be there too.
+        reasoning = rf"{_loosely(start)}.*?{_loosely(end.removesuffix(opening))}"
+    else:
+        reasoning = rf".*?{_loosely(end)}" if end else ""
+    markup = re.compile(rf"\A\s*(?:{reasoning})?\s*(?:{_loosely(opening)})?", re.DOTALL)
+    return lambda reply: _REASONING_END.split(markup.sub("", reply))[-1].strip().removesuffix(closing).strip()
+
+
+def _loosely(markup: str) -> str:
+    """A pattern for it with any white space, or none, where it has some."""
+    return r"\s*".join(map(re.escape, markup.split()))
 
 
 def answer_pattern(extract: str | None) -> re.Pattern[str] | None:

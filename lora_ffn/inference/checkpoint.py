@@ -5,17 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import get_peft_model
 from peft.tuners.lora import LoraLayer
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import FIRST_VALUES
-from lora_ffn.model.load import empty_model
+from lora_ffn.model.load import empty_model, import_bitsandbytes
 from lora_ffn.model.plan import plan_adapters
 from lora_ffn.model.saved import WEIGHTS
 
@@ -34,7 +33,8 @@ def base_file(base: ModelOptions, name: str) -> Path | None:
 
 class Checkpoint:
     def __init__(self, base: ModelOptions) -> None:
-        index = base_file(base, "model.safetensors.index.json")
+        # transformers prefers the single file, if a folder has both.
+        index = None if base_file(base, "model.safetensors") else base_file(base, "model.safetensors.index.json")
         names = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
         self.files: dict[str, Path] = {}
         self.elements = 0
@@ -65,12 +65,14 @@ class Checkpoint:
 def adapter_layers(folder: str, base: ModelOptions) -> tuple[PreTrainedModel, dict[str, Any]]:
     """The bare base on the meta device, and PEFT's layer, with the adapter's weights, for each adapted parameter."""
     bare = empty_model(base)
-    plan_adapters(bare, AdapterOptions(init_adapter=folder))  # refuses an adapter that does not fit
-    config = LoraConfig.from_pretrained(folder)
+    adapter = plan_adapters(bare, AdapterOptions(init_adapter=folder)).saved  # refuses one that does not fit
+    assert adapter is not None
+    import_bitsandbytes()
+    config = adapter.config
     config.base_model_name_or_path, config.init_lora_weights = None, True
     model = get_peft_model(empty_model(base), config, low_cpu_mem_usage=True)
     # PEFT's own loader would move the adapter to the base's device, where it would have no values.
-    saved = {f"{key.removesuffix('.weight')}.default.weight": v for key, v in load_file(Path(folder, WEIGHTS)).items()}
+    saved = {f"{key.removesuffix('.weight')}.default.weight": v for key, v in adapter.weights.items()}
     model.load_state_dict({key: value.float() for key, value in saved.items()}, strict=False, assign=True)
     if any(parameter.is_meta for name, parameter in model.named_parameters() if "lora_" in name):
         raise LoraFfnError(f"{Path(folder, WEIGHTS)} lacks matrices that adapter_config.json names.")

@@ -24,6 +24,7 @@ Progress = Callable[[str], Any]  # receives a line that says how far the work is
 GREEDY = SamplingOptions()
 _MAX_ROWS = 256
 _SPLIT_TOKENS = 1024  # a further batch costs about as much as computing this many tokens
+_REPLY_TOKENS = 128  # what a reply is taken to cost, where its limit allows
 
 
 def unreported(line: str) -> None:
@@ -95,22 +96,43 @@ def complete(
     # Sorting puts rows with a common prefix side by side.
     keys = [(row, i if sampling.temperature else 0) for i, row in enumerate(rows)]
     distinct = sorted(set(keys))
-    ordered = [row for row, _ in distinct]
-    longest = max(len(row) + rules.limit(row) for row in ordered)
-    fixed_rope = longest <= fixed_rope_length(bare.config)
+    found: dict[tuple[Prompt, int], list[int]] = {}
 
     report(0)
-    replies = None
     with _decoding(bare, sampling.seed), torch.autocast(bare.device.type, enabled=False):
-        if len(ordered) > 1 and fixed_rope:
-            with suppress(Unsupported):
-                size = batch_size or _rows_that_fit(bare, longest - _common(ordered[0], ordered[-1]))
-                replies = _complete_shared(bare, ordered, rules, size)
-        if replies is None:
-            size = batch_size or _rows_that_fit(bare, 4 * longest)  # the stock prefill holds every row's activations
-            replies = _complete_stock(bare, ordered, rules, size, fixed_rope, streamer)
-    found = dict(zip(distinct, replies, strict=True))
+        for members in _of_like_length([row for row, _ in distinct], min(max_new_tokens, _REPLY_TOKENS)):
+            group = [distinct[i] for i in members]
+            replies = _complete_group(bare, [row for row, _ in group], rules, batch_size, streamer)
+            found.update(zip(group, replies, strict=True))
     return [list(found[key]) for key in keys]
+
+
+def _of_like_length(prompts: list[Prompt], reply: int) -> Iterator[list[int]]:
+    """The indices of sorted prompts, in groups that cost less padded to their longest than they would apart."""
+    shared = _common(prompts[0], prompts[-1])
+    group: list[int] = []
+    tokens = 0
+    for i in sorted(range(len(prompts)), key=lambda i: len(prompts[i])):
+        length = len(prompts[i]) - shared
+        if len(group) * length - tokens > _SPLIT_TOKENS + tokens // 2 + len(group) * reply:
+            yield sorted(group)
+            group, tokens = [], 0
+        group.append(i)
+        tokens += length
+    yield sorted(group)
+
+
+def _complete_group(
+    model: PreTrainedModel, prompts: list[Prompt], rules: _Rules, batch_size: int | None, streamer: Any
+) -> list[list[int]]:
+    longest = max(len(prompt) + rules.limit(prompt) for prompt in prompts)
+    fixed_rope = longest <= fixed_rope_length(model.config)
+    if len(prompts) > 1 and fixed_rope:
+        with suppress(Unsupported):
+            size = batch_size or _rows_that_fit(model, longest - _common(prompts[0], prompts[-1]))
+            return _complete_shared(model, prompts, rules, size)
+    size = batch_size or _rows_that_fit(model, 4 * longest)  # the stock prefill holds every row's activations
+    return _complete_stock(model, prompts, rules, size, fixed_rope, streamer)
 
 
 def was_cut_off(model: nn.Module, prompt: Sequence[int], reply: Sequence[int], max_new_tokens: int) -> bool:

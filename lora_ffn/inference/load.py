@@ -1,7 +1,6 @@
 """From the name of a run or a model to a model that is ready to answer."""
 
 import json
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,9 +19,10 @@ from lora_ffn.config.inference import BaseOptions, TargetOptions
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.data.chat import ChatFormat
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.adapters import adapted, add_adapters, snapshot
-from lora_ffn.model.identity import is_another_base
-from lora_ffn.model.load import context_length, load_config, load_model, load_tokenizer
+from lora_ffn.model.adapters import attach, snapshot
+from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.load import check_one_device, context_length, load_config, load_model, load_tokenizer
+from lora_ffn.model.names import renamed
 from lora_ffn.model.saved import WEIGHTS
 from lora_ffn.runs import RunRecord, is_run, read_run
 
@@ -114,14 +114,6 @@ def check_base(base: ModelOptions, folder: str) -> None:
         raise LoraFfnError(f"The base of {folder} does not load. If it has moved, pass --model. {error}") from None
 
 
-def report_other_base(folder: str, name: str, named: bool) -> None:
-    """An adapter on other weights gives other answers, so that takes a caller who names those weights."""
-    problem = f"The weights of {name or 'this model'} are not those that {folder} was trained on."
-    if not named:
-        raise LoraFfnError(f"{problem} Pass the original as --model, or this one to use it anyway.")
-    logging.getLogger(__name__).warning(problem)
-
-
 def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None) -> Target:
     """With a loaded `model`, a run still supplies its tokenizer, its format and, to a bare model, its adapter."""
     name, record, adapter, remembered = options.target, None, None, {}
@@ -182,21 +174,20 @@ def opened(target: Target, model: Any = None) -> Iterator[Loaded]:
     model = model.model if isinstance(model, Loaded) else model
     own = model is None
     model = load_model(target.base) if own else model
-    if target.adapter and target.record and is_another_base(target.record, model):
+    check_one_device(model)
+    if target.adapter and target.record and is_another_base(target.record, model, target.base if own else None):
         report_other_base(target.adapter, model.name_or_path, target.base_named)
     with ExitStack() as undo:
         if target.adapter and isinstance(model, PeftModel):
             _check_holds(model, target.adapter)
-        elif target.adapter and own:
-            model = add_adapters(model, init_adapter=target.adapter)
         elif target.adapter:
-            model = undo.enter_context(adapted(model, AdapterOptions(init_adapter=target.adapter)))
+            model = attach(model, AdapterOptions(init_adapter=target.adapter), ExitStack() if own else undo)
         yield Loaded(model, chat, target.record)
 
 
 def _check_holds(model: PeftModel, folder: str) -> None:
     held = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-    saved = load_file(Path(folder, WEIGHTS))
+    saved = renamed(load_file(Path(folder, WEIGHTS)), model)
     if held.keys() != saved.keys() or not all(torch.equal(held[key], saved[key].to(held[key])) for key in held):
         raise LoraFfnError(
             f"The loaded model holds another adapter than {folder}. Pass the run with its bare base, "

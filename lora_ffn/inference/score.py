@@ -20,7 +20,7 @@ from lora_ffn.data.example import IGNORE
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
-from lora_ffn.inference.answers import answer_pattern, extracted, final_text, written_calls
+from lora_ffn.inference.answers import answer_pattern, answer_reader, extracted, written_calls
 from lora_ffn.inference.decode import Progress, complete, reply_text, unreported, was_cut_off
 from lora_ffn.inference.metrics import Tally, overlap, tally
 
@@ -210,6 +210,7 @@ def _score_replies(
     options: ScoreOptions,
     progress: Progress,
 ) -> tuple[dict[str, Tally], list[Prediction]]:
+    final_text = answer_reader(chat.template)
     references = [[final_text(reference) for reference in task.references] for task in tasks]
     limit = options.max_new_tokens or _room(chat, tasks, references, pattern)
     prompts = [task.prompt_ids for task in tasks]

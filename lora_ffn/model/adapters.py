@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -14,7 +14,9 @@ from transformers.pytorch_utils import Conv1D
 from lora_ffn.config.model import AdapterOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
-from lora_ffn.model.load import keep_trainable
+from lora_ffn.model.identity import check_init_adapter
+from lora_ffn.model.load import import_bitsandbytes, keep_trainable
+from lora_ffn.model.names import short_names
 from lora_ffn.model.plan import AdapterPlan, plan_adapters
 from lora_ffn.strategies import Strategy
 
@@ -27,8 +29,9 @@ def add_adapters(model: PreTrainedModel, strategy: Strategy = "gate_up", **optio
     """
     settings = AdapterOptions(strategy=strategy, **options)
     with ExitStack() as undo:
-        peft_model = _attach(model, settings, undo)
+        peft_model = attach(model, settings, undo)
         undo.pop_all()
+    check_init_adapter(settings.init_adapter, model)
     return peft_model
 
 
@@ -36,10 +39,11 @@ def add_adapters(model: PreTrainedModel, strategy: Strategy = "gate_up", **optio
 def adapted(model: PreTrainedModel, options: AdapterOptions) -> Iterator[PeftModel]:
     """Adapt `model` for the length of a `with` block, then leave it exactly as it was found."""
     with ExitStack() as undo:
-        yield _attach(model, options, undo)
+        yield attach(model, options, undo)
 
 
-def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> PeftModel:
+def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> PeftModel:
+    """Adapt `model` in place. Closing `undo` puts it back."""
     if any(isinstance(module, LoraLayer) for module in model.modules()):
         raise LoraFfnError(
             "This model already has adapters. Take them off with `model = peft_model.unload()`, or load it again. "
@@ -47,13 +51,15 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
         )
     plan = plan_adapters(model, options)
     undo.callback(snapshot(model))
+    import_bitsandbytes()
     keep_trainable(model)
     training = model.training
-    if options.init_adapter:
-        config = LoraConfig.from_pretrained(options.init_adapter)
-        config.lora_dropout = options.dropout
+    if plan.saved:
+        config = plan.saved.config
+        config.lora_dropout, config.inference_mode = options.dropout, False
+        config.base_model_name_or_path = config.revision = None
         config.init_lora_weights = True  # the saved weights replace whatever is drawn
-        peft_model = PeftModel.from_pretrained(model, options.init_adapter, config=config, is_trainable=True)
+        peft_model = get_peft_model(model, config)
     else:
         peft_model = _fresh(model, plan, options)
 
@@ -68,6 +74,8 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
             f"PEFT made {created:,} adapter parameters on {type(model).__name__} where {plan.stored:,} were planned "
             f"for {', '.join(plan.matrices)}. This layout is not supported."
         )
+    if plan.saved:
+        set_peft_model_state_dict(peft_model, plan.saved.weights)
     for matrix in plan.targets:
         if matrix.masked:
             owner = model.get_submodule(matrix.path.rpartition(".")[0])
@@ -80,7 +88,7 @@ def _attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) ->
 
 def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -> PeftModel:
     linear = [matrix for matrix in plan.targets if not matrix.experts]
-    stacked = [matrix for matrix in plan.targets if matrix.experts]
+    stacked = [matrix.path for matrix in plan.targets if matrix.experts]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=plan.rank,
@@ -89,7 +97,7 @@ def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -
         use_rslora=options.rslora,
         use_dora=plan.dora,
         fan_in_fan_out=any(isinstance(model.get_submodule(matrix.path), Conv1D) for matrix in linear),
-        target_parameters=_short_names(stacked, [name for name, _ in model.named_parameters()], depths=[2]) or None,
+        target_parameters=short_names(stacked, [name for name, _ in model.named_parameters()], depths=[2]) or None,
         **_module_targets(model, linear, options),
     )
     return get_peft_model(model, config)
@@ -97,26 +105,16 @@ def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -
 
 def _module_targets(model: nn.Module, targets: Sequence[Matrix], options: AdapterOptions) -> dict[str, Any]:
     """The plainest settings that make PEFT pick exactly these modules."""
-    names = [name for name, _ in model.named_modules()]
+    names, paths = [name for name, _ in model.named_modules()], [matrix.path for matrix in targets]
     # PEFT takes a bare "gate_proj" to mean the stacked experts too, and doubles their rank.
     has_experts = any(p.ndim == 3 and name.endswith("down_proj") for name, p in model.named_parameters())
     depths = [2] if has_experts and any(m.roles != ("attention",) for m in targets) else [1, 2]
     if targets and (layers := options.layer_range()):
         inside = [name for name in names if next((int(x) for x in name.split(".") if x.isdigit()), None) in layers]
-        short = _short_names(targets, inside, depths)
-        if targets[0].path not in short:
+        short = short_names(paths, inside, depths)
+        if paths[0] not in short:
             return {"target_modules": short, "layers_to_transform": list(layers)}
-    return {"target_modules": _short_names(targets, names, depths)}
-
-
-def _short_names(targets: Sequence[Matrix], names: Sequence[str], depths: Sequence[int]) -> list[str]:
-    """The targets' last few name parts if those match nothing else in `names`, or else their full names."""
-    paths = {matrix.path for matrix in targets}
-    for depth in depths:
-        endings = {".".join(path.split(".")[-depth:]) for path in paths}
-        if {name for name in names if ".".join(name.split(".")[-depth:]) in endings} == paths:
-            return sorted(endings)
-    return sorted(paths)
+    return {"target_modules": short_names(paths, names, depths)}
 
 
 def _lora_layer(model: nn.Module, matrix: Matrix) -> Any:

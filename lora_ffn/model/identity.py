@@ -1,40 +1,166 @@
-"""Tell whether some weights are those that a run was trained on."""
+"""Tell whether some weights are those that a run was trained on.
+
+A run records three hashes of its base. `checkpoint` covers every value in the files, so it holds however they are
+loaded. `values` covers the model as it was in memory, which a caller may have changed, and compares only with the same
+class in the same dtype. `fingerprint` covers the start of each weight: it serves where neither of those compares, and
+older runs have no other.
+"""
 
 import hashlib
-from collections.abc import Mapping
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
 
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from xxhash import xxh3_128
 
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.files import local_folder, weight_files
 from lora_ffn.model.layout import bare_model
 from lora_ffn.model.load import quantized_layers
-from lora_ffn.runs import RunRecord
+from lora_ffn.runs import RunRecord, is_run, read_run
 
 FIRST_VALUES = 64
+_CHUNK = 2**18  # values converted at a time, few enough to stay in the processor's cache
+# Saving again may change what stands in front of a layer's number, or of a module's name.
+_NAME_END = re.compile(r"(?<![^.])\d+\..*|[^.]+(\.[^.]+)?$")
+
+Identity = Mapping[str, Any]
+
+
+def identify(model: Any, base: ModelOptions, in_memory: bool) -> Identity:
+    """What a run records of its base. `in_memory` says that the caller loaded it."""
+    return {
+        "fingerprint": fingerprint(first_values(model)),
+        "checkpoint": checkpoint_hash(base.model, base.revision),
+        "values": _values_hash(model),
+        "class": type(bare_model(model)).__name__,
+        "in_memory": in_memory,
+    }
+
+
+def checkpoint_hash(name: str, revision: str | None) -> str | None:
+    """The same however equal values are sharded or stored. None if the files are not on this machine."""
+    folder = local_folder(name, revision)
+    try:
+        files = weight_files(folder) if folder else []
+        return _hash(tensor for path in files for tensor in _stored(path)) if files else None
+    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
+        raise LoraFfnError(f"Cannot read the weights in {folder}: {error}. Download or copy them again.") from None
+
+
+def _stored(path: Path) -> Iterator[tuple[str, Tensor]]:
+    if path.suffix != ".safetensors":
+        yield from torch.load(path, "cpu", weights_only=True).items()
+        return
+    with safe_open(path, "pt") as file:
+        keys = file.keys()
+    for key in keys:  # opened for each, because pages that were read stay resident while the file is mapped
+        with safe_open(path, "pt") as file:
+            yield key, file.get_tensor(key)
+
+
+def _values_hash(model: Any) -> str | None:
+    """None for 4-bit weights, whose packing differs by device."""
+    bare = bare_model(model)
+    return None if quantized_layers(bare) else f"{bare.dtype} {_hash(_base_weights(bare))}"
+
+
+def _hash(tensors: Iterable[tuple[str, Tensor]]) -> str:
+    hashes = []
+    for name, tensor in tensors:
+        content = xxh3_128()
+        for chunk in tensor.detach().cpu().flatten().split(_CHUNK):
+            content.update(chunk.float().numpy())
+        hashes.append((next(_NAME_END.finditer(name))[0], content.hexdigest()))
+    others = {content for name, content in hashes if name != "lm_head.weight"}
+    # A tied head may be stored or left out.
+    kept = [(name, content) for name, content in hashes if name != "lm_head.weight" or content not in others]
+    return xxh3_128(repr(sorted(kept)).encode()).hexdigest()
+
+
+def _base_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for name, weight in bare_model(model).named_parameters():
+        if weight.is_floating_point() and not (weight.is_meta or hasattr(weight, "quant_state") or "lora_" in name):
+            yield name.replace(".base_layer", ""), weight
 
 
 def first_values(model: nn.Module) -> dict[str, Tensor]:
     """The start of every base weight, by its name in the bare model. 4-bit packing differs by device, so not those."""
-    return {
-        name.replace(".base_layer", ""): weight.detach().flatten()[:FIRST_VALUES].cpu()
-        for name, weight in bare_model(model).named_parameters()
-        if weight.is_floating_point() and not (weight.is_meta or hasattr(weight, "quant_state") or "lora_" in name)
-    }
+    return {name: weight.detach().flatten()[:FIRST_VALUES].cpu() for name, weight in _base_weights(model)}
 
 
 def fingerprint(values: Mapping[str, Tensor]) -> str:
-    """A hash of `first_values`: enough to tell checkpoints apart, at no cost."""
+    """A hash of `first_values`."""
     return hashlib.sha256(b"".join(values[name].float().numpy().tobytes() for name in sorted(values))).hexdigest()[:16]
 
 
-def is_another_base(record: RunRecord, model: Any, stored: Mapping[str, Tensor] | None = None) -> bool:
-    """Whether the weights differ from the run's base. False where rounding or quantisation could explain it.
+def has_changed(then: Identity, now: Identity) -> bool:
+    """Whether two records of a base that was loaded with the same settings are of different weights."""
+    verdict = _verdict(then, now)
+    return now.get("fingerprint") not in (None, then["fingerprint"]) if verdict is None else verdict
 
-    `stored` are the first values as the checkpoint's files hold them, for a `model` on the meta device.
+
+def _verdict(then: Identity, now: Identity) -> bool | None:
+    """Whether the weights differ, or None if the full hashes cannot say."""
+    in_memory = then.get("in_memory") or now.get("in_memory")
+    if in_memory and then.get("values") and now.get("values") and then["class"] == now["class"]:
+        (dtype, values), (dtype_now, values_now) = then["values"].split(), now["values"].split()
+        if values == values_now or dtype == dtype_now:
+            return values != values_now
+    if then.get("checkpoint") and now.get("checkpoint"):
+        if then["checkpoint"] != now["checkpoint"]:
+            return True
+        return None if in_memory else False
+    return None
+
+
+def is_another_base(
+    record: RunRecord, model: Any, base: ModelOptions | None = None, stored: Mapping[str, Tensor] | None = None
+) -> bool:
+    """Whether `model`, loaded from `base` or else by the caller, differs from the run's base.
+
+    For a `model` on the meta device, `stored` are the first values as the checkpoint's files hold them, if known.
     """
-    model, trained = bare_model(model), getattr(torch, record.settings["dtype"])
+    then, bare = record.base, bare_model(model)
+    has_weights = bare.device.type != "meta"
+    now: dict[str, Any] = {"class": type(bare).__name__, "in_memory": base is None}
+    if then.get("checkpoint"):
+        name = base.model if base else bare.name_or_path
+        revision = base.revision if base else then["revision"] if name == then["name"] else None
+        now["checkpoint"] = checkpoint_hash(name, revision)
+    if then.get("values") and has_weights and (base is None or then["in_memory"]):
+        now["values"] = _values_hash(bare)
+    if (verdict := _verdict(then, now)) is not None:
+        return verdict
+    comparable = (has_weights or stored is not None) and then.get("class") in (None, now["class"])
+    return comparable and _starts_differ(record, bare, stored)
+
+
+def report_other_base(folder: str, name: str, named: bool) -> None:
+    """An adapter on other weights gives other answers, so that takes a caller who names those weights."""
+    problem = f"The weights of {name or 'this model'} are not those that {folder} was trained on."
+    if not named:
+        raise LoraFfnError(f"{problem} Pass the original as --model, or this one to use it anyway.")
+    logging.getLogger(__name__).warning(problem)
+
+
+def check_init_adapter(folder: str | None, model: Any, base: ModelOptions | None = None) -> None:
+    """Report a run to continue that was trained on other weights. A stock PEFT adapter does not record them."""
+    if folder and is_run(folder) and is_another_base(read_run(folder), model, base):
+        report_other_base(folder, model.name_or_path, named=base is None or "model" in base.model_fields_set)
+
+
+def _starts_differ(record: RunRecord, model: Any, stored: Mapping[str, Tensor] | None) -> bool:
+    """By the fingerprint. False where rounding or quantisation could explain a difference."""
+    trained = getattr(torch, record.settings["dtype"])
     same_dtype = stored is None and model.dtype == trained
     # Weights that were never rounded give the run's by rounding, unless the family keeps some of them in float32.
     unrounded = stored is not None or model.dtype == torch.float32

@@ -63,7 +63,7 @@ def find_layout(model: nn.Module) -> Layout:
     """The layout of a bare, PEFT-wrapped or meta model."""
     bare = bare_model(model)
     config = bare.config.get_text_config()
-    prefix, layers = _decoder_layers(bare)
+    prefix, layers = decoder_layers(bare)
     ffns, matrices = [], []
     for index, layer in enumerate(layers):
         modules = list(_walk(f"{prefix}.{index}", layer))
@@ -107,7 +107,7 @@ def count_parameters(model: nn.Module) -> int:
     )
 
 
-def _decoder_layers(model: Any) -> tuple[str, list[nn.Module]]:
+def decoder_layers(model: Any) -> tuple[str, list[nn.Module]]:
     """The longest list of modules beside the token embedding, and its name."""
     embedding = model.get_input_embeddings()
     path = next((name for name, module in model.named_modules() if module is embedding), "")

@@ -1,9 +1,11 @@
 """Load a checkpoint's config, tokenizer and weights, or say why that cannot be done."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -112,6 +114,8 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
     config = load_config(options)
     dtype = resolve_dtype(options.dtype, device)
     settings = _quantization(options, config)
+    if is_quantized(options, config):
+        import_bitsandbytes()
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the default, SDPA, ignores the cap
     with _explained(options, "weights"):
@@ -142,6 +146,35 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
             )
     release_freed_memory()  # what the loader's threads freed, no other thread can reuse
     return model.eval()
+
+
+def check_one_device(model: torch.nn.Module) -> None:
+    """Refuse a caller's model that `device_map` has spread out. Weights that it offloads are on the meta device."""
+    devices = sorted({str(parameter.device) for parameter in model.parameters()})
+    if len(devices) > 1 or devices == ["meta"]:
+        where = "Weights of this model are offloaded" if "meta" in devices else f"This model is on {', '.join(devices)}"
+        raise LoraFfnError(
+            f'{where}, and all of it must be on one device. Load it with device_map={{"": 0}} in place of "auto". If it '
+            'is too large for that, pass its name with quantize="nf4", or train with shard=True under '
+            "`accelerate launch`."
+        )
+
+
+def import_bitsandbytes() -> None:
+    """PEFT imports bitsandbytes wherever it is installed, which on some CPUs asks the hub for a kernel, then advises
+    trust_remote_code. That kernel serves only the repacked weights that `keep_trainable` rules out.
+    """
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    log.disabled, sys.modules["kernels"] = True, None  # type: ignore[assignment]
+    try:
+        import_module("bitsandbytes")
+    finally:
+        log.disabled = False
+        del sys.modules["kernels"]
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def quantized_layers(model: torch.nn.Module) -> list[Any]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
@@ -12,7 +12,7 @@ from lora_ffn.config.model import AdapterOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
 from lora_ffn.model.layout import Layout, count_parameters, find_layout
-from lora_ffn.model.saved import read_adapter
+from lora_ffn.model.saved import SavedAdapter, read_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ class AdapterPlan:
     total_parameters: int
     """Of the base model."""
     activation: str
+    saved: SavedAdapter | None = field(default=None, repr=False, compare=False)
+    """The adapter to start from."""
 
     @property
     def matrices(self) -> list[str]:
@@ -52,8 +54,9 @@ class AdapterPlan:
 
 def plan_adapters(model: nn.Module, options: AdapterOptions) -> AdapterPlan:
     layout = find_layout(model)
-    if options.init_adapter:
-        targets, rank, alpha, dora = _continued(layout, options.init_adapter, options)
+    saved = read_adapter(options.init_adapter, model, layout.matrices) if options.init_adapter else None
+    if saved:
+        targets, rank, alpha, dora = _continued(layout, saved, options)
     else:
         targets, dora = formulas.choose(layout.matrices, options), options.dora
         rank = _rank(targets, options)
@@ -61,7 +64,7 @@ def plan_adapters(model: nn.Module, options: AdapterOptions) -> AdapterPlan:
     if options.dropout and any(matrix.experts for matrix in targets):
         raise LoraFfnError("PEFT adds an expert's adapter to its weight, so it has no input to drop. Omit --dropout.")
     check_halves(layout, targets)
-    return AdapterPlan(targets, rank, alpha, dora, count_parameters(model), layout.activation)
+    return AdapterPlan(targets, rank, alpha, dora, count_parameters(model), layout.activation, saved)
 
 
 def check_halves(layout: Layout, targets: Sequence[Matrix]) -> None:
@@ -84,10 +87,9 @@ def _rank(targets: Sequence[Matrix], options: AdapterOptions) -> int:
     )
 
 
-def _continued(layout: Layout, folder: str, options: AdapterOptions) -> tuple[list[Matrix], int, float, bool]:
+def _continued(layout: Layout, saved: SavedAdapter, options: AdapterOptions) -> tuple[list[Matrix], int, float, bool]:
     """The targets, rank, alpha and DoRA setting of a saved adapter."""
-    saved = read_adapter(folder, layout.matrices)
-    config, targets = saved.config, saved.targets
+    config, targets, folder = saved.config, saved.targets, options.init_adapter
     if saved.untrained and options.strategy in ("minimal", "minimal_up"):
         halves = {matrix.path: matrix for matrix in formulas.select(layout.matrices, options.strategy)}
         targets = [halves.get(matrix.path, matrix) for matrix in targets]

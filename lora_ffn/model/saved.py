@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from peft import LoraConfig, PeftConfig
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
+from lora_ffn.model.names import PEFT_PREFIX, renamed, retargeted
 
 WEIGHTS = "adapter_model.safetensors"
 _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -17,21 +20,22 @@ _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 @dataclass(frozen=True)
 class SavedAdapter:
     config: LoraConfig
+    weights: dict[str, Tensor]
+    """With the config, in the names of the model that it was read for."""
     targets: list[Matrix]
     """A fused matrix counts as masked where one half of its B is zero and the other is not."""
     untrained: bool
     """Every B is still zero, so the weights cannot say which halves are masked."""
 
 
-def read_adapter(folder: str, matrices: Sequence[Matrix]) -> SavedAdapter:
+def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> SavedAdapter:
     """The adapter in `folder`, as it lies on a model with these matrices."""
     for name in ("adapter_config.json", WEIGHTS):
         if not Path(folder, name).is_file():
             raise LoraFfnError(f"{folder} has no {name}. --init-adapter takes a run folder or a saved PEFT adapter.")
     try:
         config = PeftConfig.from_pretrained(folder)
-        with safe_open(Path(folder, WEIGHTS), "pt") as file:
-            tensors = {key.removeprefix("base_model.model."): file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        stored = load_file(Path(folder, WEIGHTS))
     except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
         raise LoraFfnError(f"Cannot read the adapter in {folder}: {error}") from error
     if not isinstance(config, LoraConfig) or config.rank_pattern or config.alpha_pattern:
@@ -43,6 +47,10 @@ def read_adapter(folder: str, matrices: Sequence[Matrix]) -> SavedAdapter:
             "path_initial_model_for_weight_conversion."
         )
 
+    weights = renamed(stored, model)
+    if weights.keys() != stored.keys():
+        config = retargeted(config, stored, model)
+    tensors = {key.removeprefix(PEFT_PREFIX): weight for key, weight in weights.items()}
     targets, untrained = [], True
     for matrix in matrices:
         rank = config.r * matrix.copies
@@ -63,4 +71,4 @@ def read_adapter(folder: str, matrices: Sequence[Matrix]) -> SavedAdapter:
             f"the model's FFN or attention matrices in name and shape. It was made for "
             f"{config.base_model_name_or_path or 'another model'}; check --model."
         )
-    return SavedAdapter(config, targets, untrained)
+    return SavedAdapter(config, weights, targets, untrained)

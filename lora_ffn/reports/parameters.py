@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from lora_ffn import formulas
@@ -82,6 +83,8 @@ class _Subject:
     activation: str | None = None
     memory_setting: str | None = None
     peak: Callable[[int, bool], int | None] = lambda parameters, checkpointing: None
+    check: Callable[[list[Matrix]], None] = lambda targets: None
+    """Refuses the targets that training would."""
 
 
 def parameter_report(config: ParamsConfig | None = None, *, model: Any = None, **options: Any) -> ParameterReport:
@@ -102,7 +105,9 @@ def parameter_report(config: ParamsConfig | None = None, *, model: Any = None, *
         try:
             if config.d_model and not config.heads and (config.attention or "attention" in roles):
                 raise LoraFfnError("Pass --heads to count the attention projections.")
-            targets[strategy] = formulas.choose(subject.matrices, reach.replace(strategy=strategy))
+            chosen = formulas.choose(subject.matrices, reach.replace(strategy=strategy))
+            subject.check(chosen)
+            targets[strategy] = chosen
         except LoraFfnError as error:
             unavailable[strategy] = str(error)
     if not targets:
@@ -197,7 +202,7 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
     import torch
 
     from lora_ffn.engine.memory import estimate_memory
-    from lora_ffn.model import hardware, layout, load
+    from lora_ffn.model import hardware, layout, load, plan
 
     device = hardware.default_device() if config.device == "auto" else torch.device(config.device)
     if config.dtype == "auto" and model is not None:
@@ -218,4 +223,5 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
     precision = str(dtype).removeprefix("torch.") + (" with 4-bit weights" if quantized else "")
     setting = f"one row of {tokens:,} tokens in {precision} on {device.type}"
     name = model.name_or_path or type(model).__name__
-    return _Subject(found.matrices, layout.count_parameters(model), name, found.activation, setting, peak)
+    check = partial(plan.check_halves, found)
+    return _Subject(found.matrices, layout.count_parameters(model), name, found.activation, setting, peak, check)

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.data.sources import is_paths
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.load import check_one_device
 from lora_ffn.training.world import World
 
 
@@ -38,4 +39,5 @@ def _unwrapped(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None
         raise LoraFfnError("Parts of this model are wrapped by torch.compile. Pass it as it was before compiling.")
     if not bare.name_or_path and tokenizer is None:
         raise LoraFfnError("This model was not loaded from a checkpoint, so pass its tokenizer as `tokenizer=`.")
+    check_one_device(bare)
     return bare
