@@ -41,6 +41,7 @@ def model_card(record: RunRecord) -> str:
     table = "\n".join(f"| {name} | {value} |" for name, value in facts.items())
     revision = f", revision={record.base['revision']!r}" if record.base["revision"] else ""
     system = "\nIt was trained with a system prompt, which is in run.json.\n" if record.format.get("system") else ""
+    kind = record.base.get("architecture") or "AutoModelForCausalLM"
     return f"""---
 {yaml.safe_dump(header)}---
 
@@ -58,10 +59,12 @@ In this folder, run `lora-ffn chat .`, or load it with PEFT:
 
 ```python
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig, {kind}
 
-base = AutoModelForCausalLM.from_pretrained({base!r}{revision})
+base = {kind}.from_pretrained({base!r}{revision})
 model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
+# PEFT does not read the tokens that end a reply.
+model.generation_config = base.generation_config = GenerationConfig.from_pretrained(".")
 ```
 {system}"""

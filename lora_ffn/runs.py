@@ -18,7 +18,7 @@ class RunRecord:
     format: dict[str, Any]
     """The resolved `FormatOptions`. The chat template is the saved tokenizer's."""
     base: dict[str, Any]
-    """The base model's `name` (hub name or absolute path), `revision` and `fingerprint`."""
+    """The base model's `name` (hub name or absolute path), `revision`, and what `identity.identify` records."""
     stop_ids: list[int]
     adapter: dict[str, Any]
     """The `AdapterPlan`: rank, alpha, matrices, formula and counts."""

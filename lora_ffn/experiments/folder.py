@@ -14,6 +14,7 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
+from lora_ffn.model.identity import has_changed
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove
 from lora_ffn.training.folder import RUNS, locked
@@ -95,7 +96,7 @@ def check_same_base(folder: Path, record: RunRecord) -> None:
         return [run.settings[name] for name in ("model", "revision", "dtype", "quantize")]
 
     for run in map(read_run, filter(is_run, (folder / TRIALS).glob("*"))):
-        if loaded_as(run) == loaded_as(record) and run.base["fingerprint"] != record.base["fingerprint"]:
+        if loaded_as(run) == loaded_as(record) and has_changed(run.base, record.base):
             raise LoraFfnError(
                 f"Cannot resume {folder}: the base model's weights have changed. Start a new study in another --output."
             )

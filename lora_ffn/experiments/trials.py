@@ -224,7 +224,7 @@ class Trials(ExitStack):
         ]
 
     def _record(self, job: Job, trainer: Trainer) -> RunRecord:
-        return job.record(trainer, self._start[1].base["fingerprint"])
+        return job.record(trainer, self._start[1].base)
 
     def _folder(self, lr: float) -> Path:
         return trial_folder(self.bench.folder, self.variant.name, lr, self.seed)

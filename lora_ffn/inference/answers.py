@@ -32,7 +32,11 @@ def answer_reader(template: Template) -> Callable[[str], str]:
     question = [{"role": "user", "content": mark("question")}]
     answer = {"role": "assistant", "content": mark("answer")}
     function = {"name": mark("call"), "arguments": {}}
-    call = {"role": "assistant", "content": "", "tool_calls": [{"id": "call00001", "type": "function", "function": function}]}
+    call = {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "call00001", "type": "function", "function": function}],
+    }
 
     def around_reasoning(reply: dict[str, Any]) -> tuple[str, str]:
         with suppress(InvalidRow):

@@ -28,7 +28,7 @@ def attention_windows(model: PreTrainedModel) -> list[int | None]:
     config = model.config.get_text_config()
     layers = DynamicCache(config=model.config).layers
     if (
-        not model._supports_attention_backend
+        not model.is_backend_compatible()
         or len(layers) != config.num_hidden_layers
         or any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         or getattr(config, "attention_chunk_size", None)

@@ -15,8 +15,13 @@ from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.llama_cpp import write_gguf
 from lora_ffn.inference.load import check_base, find_run, run_tokenizer, settled
+from lora_ffn.inference.merge import stored_first_values
 from lora_ffn.inference.outputs import check_empty, new_folder, write_json
+from lora_ffn.model.files import local_folder, weight_files
+from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.load import empty_model
 from lora_ffn.model.saved import WEIGHTS
+from lora_ffn.model.tokenizer_files import write_tokenizer
 from lora_ffn.runs import RECORD, RunRecord
 
 # Settings that can name local files.
@@ -44,6 +49,7 @@ def export(run: str | Path | ExportConfig, **options: Any) -> Exported:
         _check_hub_name(base.model)
     if config.gguf:
         check_base(base, config.target)
+    _check_weights(config, record, base)
     if config.output:
         with new_folder(config.output) as folder:
             _write_folder(config.target, record, base, folder)
@@ -52,6 +58,14 @@ def export(run: str | Path | ExportConfig, **options: Any) -> Exported:
     elif config.gguf:
         write_gguf(config.target, base, Path(config.gguf))
     return Exported(*(Path(name) if name else None for name in (config.gguf, config.output)))
+
+
+def _check_weights(config: ExportConfig, record: RunRecord, base: ModelOptions) -> None:
+    """Exporting needs no weights, so none are downloaded to be checked."""
+    if (folder := local_folder(base.model, base.revision)) and weight_files(folder):
+        files = base.replace(model=folder, revision=None)
+        if is_another_base(record, empty_model(files), files, stored_first_values(config.target, files)):
+            report_other_base(config.target, base.model, named=bool(config.model or config.revision))
 
 
 def _check_hub_name(name: str) -> None:
@@ -73,7 +87,7 @@ def _write_folder(run: str, record: RunRecord, base: ModelOptions, folder: Path)
         settings=settings | {"model": base.model, "revision": base.revision},
         base=record.base | {"name": base.model, "revision": base.revision},
     )
-    run_tokenizer(run, base).save_pretrained(folder)
+    write_tokenizer(folder, run_tokenizer(run, base), record.stop_ids, base.model, base.revision)
     for name in (WEIGHTS, "loss.png"):
         if Path(run, name).is_file():
             shutil.copyfile(Path(run, name), folder / name)

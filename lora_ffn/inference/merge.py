@@ -22,9 +22,10 @@ from lora_ffn.config.inference import MergeConfig
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.checkpoint import Checkpoint, adapter_layers, base_file
-from lora_ffn.inference.load import FORMAT_FILE, check_base, find_run, report_other_base, run_tokenizer, settled
+from lora_ffn.inference.load import FORMAT_FILE, check_base, find_run, run_tokenizer, settled
 from lora_ffn.inference.outputs import check_empty, new_folder, write_json
-from lora_ffn.model.identity import is_another_base
+from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.runs import RunRecord
 
 # The loss is about quadratic in the weights near its minimum, so an error of 10% of the update costs 1% of the gain.
@@ -54,7 +55,7 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
     record, base = find_run(config.target, config)
     check_base(base, config.target)
     weights = _Weights(config.target, base)
-    if (stored := weights.first_values()) and is_another_base(record, weights.model, stored):
+    if is_another_base(record, weights.model, base, weights.first_values()):
         report_other_base(config.target, base.model, named=bool(config.model or config.revision))
     tokenizer = run_tokenizer(config.target, base)
 
@@ -66,10 +67,6 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
         error = weights.error_in(Checkpoint(ModelOptions(model=str(folder))))
         if not math.isfinite(error):
             raise LoraFfnError(f"The merged weights are not finite in {name}. Check the run, or pass --dtype float32.")
-        if tokenizer.is_fast:
-            tokenizer.backend_tokenizer.no_truncation()
-            tokenizer.backend_tokenizer.no_padding()
-        tokenizer.save_pretrained(folder)
         _write_settings(folder, base, weights.model, record, tokenizer, name)
     if record.settings.get("quantize"):
         log.warning("The run was trained on 4-bit weights and merged into the unquantised ones. Score it with eval.")
@@ -78,6 +75,14 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
             "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error
         )
     return Merged(folder, name, len(weights.adapted), error, size)
+
+
+def stored_first_values(run: str, base: ModelOptions) -> dict[str, Tensor] | None:
+    """The start of each weight in the base's files, or None if merging cannot read them."""
+    try:
+        return _Weights(run, base).first_values()
+    except LoraFfnError:
+        return None
 
 
 class _Weights:
@@ -215,9 +220,9 @@ def _write_settings(
     if model.is_custom_code():
         custom_object_save(model, folder)
     write_json(folder / FORMAT_FILE, record.format)
-    # The base's sampling settings stay behind: the run was scored without them, and some bases' are invalid.
-    tokens = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    write_json(folder / "generation_config.json", tokens | {"eos_token_id": record.stop_ids})
+    for name in TOKENIZER_FILES:
+        base_file(base, name)  # downloads those that loading the tokenizer does not need
+    write_tokenizer(folder, tokenizer, record.stop_ids, base.model, base.revision)
 
     # The base's own file, so that its RoPE settings stay in the form that other programs already read.
     source = base_file(base, "config.json")

@@ -35,14 +35,17 @@ _NAME_END = re.compile(r"(?<![^.])\d+\..*|[^.]+(\.[^.]+)?$")
 Identity = Mapping[str, Any]
 
 
-def identify(model: Any, base: ModelOptions, in_memory: bool) -> Identity:
-    """What a run records of its base. `in_memory` says that the caller loaded it."""
+def identify(model: Any, base: ModelOptions, in_memory: bool, whole: Any = None) -> Identity:
+    """What a run records of its base. `in_memory` says that the caller loaded it; `whole` is `whole_model`'s."""
     return {
         "fingerprint": fingerprint(first_values(model)),
         "checkpoint": checkpoint_hash(base.model, base.revision),
         "values": _values_hash(model),
         "class": type(bare_model(model)).__name__,
         "in_memory": in_memory,
+        "architecture": None
+        if model.is_custom_code()
+        else type(whole or model).__name__,  # what the adapter's keys fit
     }
 
 

@@ -135,7 +135,7 @@ def _train(job: Job, trainer: Trainer, folder: Path, record: RunRecord, watchers
 
     def save(state: TrainerState) -> None:
         if state.log:  # the engine's options change when it recovers from a lack of memory
-            save_checkpoint(folder, job, trainer, job.record(trainer, record.base["fingerprint"]), state)
+            save_checkpoint(folder, job, trainer, job.record(trainer, record.base), state)
 
     while not trainer.finished and not (config.patience and evaluations_since_best(log) >= config.patience):
         number = len(log) + 1

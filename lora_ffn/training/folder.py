@@ -14,6 +14,8 @@ from safetensors.torch import save
 from lora_ffn.cards import is_model_card, model_card
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.names import renamed, retargeted
+from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.job import Job
@@ -30,11 +32,7 @@ CARD = "README.md"
 CHECKPOINTS = "checkpoints"
 TENSORBOARD = "tensorboard"
 # What a finished run leaves beside run.json, its log and its card. Nothing else there is ever replaced or removed.
-PRODUCTS = (
-    *(ADAPTER, "adapter_config.json", CURVE),
-    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja", "additional_chat_templates"),
-    *("special_tokens_map.json", "added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
-)
+PRODUCTS = (ADAPTER, "adapter_config.json", CURVE, *TOKENIZER_FILES)
 
 
 def locked(folder: Path) -> AbstractContextManager[object]:
@@ -92,11 +90,13 @@ def write_adapter(
 ) -> None:
     """What a checkpoint and a finished run have in common: a stock PEFT folder, the tokenizer, the record and log."""
     peft_config = copy.deepcopy(trainer.model.active_peft_config)
+    if job.whole:
+        peft_config, weights = retargeted(peft_config, weights, job.whole), renamed(weights, job.whole)
     peft_config.base_model_name_or_path, peft_config.revision = record.base["name"], record.base["revision"]
     peft_config.inference_mode = True
     peft_config.save_pretrained(folder)
     (folder / ADAPTER).write_bytes(save(weights, {"format": "pt"}))  # save_file would let only its owner read it
-    job.data.tokenizer.save_pretrained(folder)
+    write_tokenizer(folder, job.data.tokenizer, record.stop_ids, record.base["name"], record.base["revision"])
     (folder / RECORD).write_text(record.to_json(), encoding="utf-8")
     (folder / LOG).write_text(format_log(log), encoding="utf-8")
 

@@ -30,6 +30,7 @@ from lora_ffn.model.load import (
     quantized_layers,
     resolve_dtype,
 )
+from lora_ffn.model.names import whole_model
 from lora_ffn.model.plan import AdapterPlan, plan_adapters
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens
 from lora_ffn.runs import RunRecord
@@ -51,6 +52,10 @@ class Job:
     data: PreparedData
     plan: AdapterPlan
     world: World
+    in_memory: bool = False
+    """The caller loaded the model."""
+    whole: PreTrainedModel | None = None
+    """The checkpoint's own class on the meta device, where only its text part is trained."""
 
     @property
     def schedule(self) -> Schedule:
@@ -60,8 +65,8 @@ class Job:
     def chat(self) -> ChatFormat:
         return ChatFormat(self.data.tokenizer, self.data.format)
 
-    def record(self, trainer: Trainer | None = None, fingerprint: str | None = None) -> RunRecord:
-        """The run's record, without results. The trainer adds its engine's choices."""
+    def record(self, trainer: Trainer | None = None, base: identity.Identity | None = None) -> RunRecord:
+        """The run's record, without results. The trainer adds its engine's choices, and `base` its weights' hashes."""
         local = Path(self.config.model).expanduser()
         name = str(local.resolve()) if self.config.model and local.is_dir() else self.config.model
         facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
@@ -69,7 +74,7 @@ class Job:
         return RunRecord(
             settings=self.config.model_dump() | (trainer.engine.options.model_dump() if trainer else {}),
             format=self.data.format.model_dump(),
-            base={"name": name, "revision": self.config.revision, "fingerprint": fingerprint},
+            base={"name": name, "revision": self.config.revision, "fingerprint": None} | dict(base or {}),
             stop_ids=self.chat.stop_ids,
             adapter={fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")},
             versions={library: version(library) for library in LIBRARIES},
@@ -122,7 +127,7 @@ def plan_job(
         longest = max(data.train.longest, data.held_out.longest if data.held_out else 0)
         shards = world.size if shard else 1
         check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
-    return Job(config, data, plan, world)
+    return Job(config, data, plan, world, model is not None, whole_model(structure, config.model, revision))
 
 
 def load_base(job: Job) -> PreTrainedModel:
@@ -136,8 +141,9 @@ def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, Run
     config, corpus, world = job.config, job.data.train, job.world
     rows = range(0, len(corpus), max(1, len(corpus) // SAMPLE))
     check_special_tokens(base, job.data.tokenizer, (example for row in rows for example in corpus[row]))
-    fingerprint = identity.fingerprint(identity.first_values(base))
-    _check_agreement(job, fingerprint)
+    weights = identity.identify(base, config, job.in_memory, job.whole)
+    _check_agreement(job, weights["values"] or weights["fingerprint"])
+    identity.check_init_adapter(config.init_adapter, base, None if job.in_memory else config)
     with ExitStack() as stack:
         with seeded(world.device, config.seed):
             model = stack.enter_context(adapted(base, config))
@@ -146,7 +152,7 @@ def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, Run
 
             shard_base(model, world)
         trainer = Trainer(model, corpus, config, world, job.data.held_out)
-        yield trainer, job.record(trainer, fingerprint)
+        yield trainer, job.record(trainer, weights)
 
 
 def _check_agreement(job: Job, fingerprint: str) -> None:

@@ -17,6 +17,7 @@ from lora_ffn.data.tree import share_out
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.names import renamed
 from lora_ffn.training.log import Step
 from lora_ffn.training.schedule import Schedule
 from lora_ffn.training.world import World
@@ -125,7 +126,7 @@ class Trainer:
         return get_peft_model_state_dict(self.model, weights, save_embedding_layers=False)
 
     def load_adapter(self, weights: Tensors) -> None:
-        set_peft_model_state_dict(self.model, dict(weights))
+        set_peft_model_state_dict(self.model, renamed(weights, self.model))
 
     def state(self) -> TrainerState:
         moments = {

@@ -7,6 +7,7 @@ from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.train import RunOptions, TrainConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.identity import has_changed
 from lora_ffn.runs import RunRecord
 
 # Files are compared by the tokens that they give, so they may move.
@@ -32,7 +33,7 @@ def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
         changes.append("the data has changed (its rows, their tokens or the held-out split)")
     elif not changes and record.schedule != earlier.schedule:
         changes.append(f"the schedule was {earlier.schedule} and is now {record.schedule}")
-    if record.base["fingerprint"] not in (None, earlier.base["fingerprint"]):
+    if has_changed(earlier.base, record.base):
         changes.append("the base model's weights have changed")
     if changes:
         raise LoraFfnError(

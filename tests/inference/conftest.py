@@ -40,7 +40,7 @@ def make_run(run, tmp_path):
         folder = shutil.copytree(run, tmp_path / "run")
         tuned.save_pretrained(folder)
         record = read_run(run)
-        base = record.base | {"name": str(tmp_path / "base"), "fingerprint": weights}
+        base = {"name": str(tmp_path / "base"), "revision": None, "fingerprint": weights}
         (folder / "run.json").write_text(
             replace(record, base=base, settings=record.settings | (settings or {})).to_json(), encoding="utf-8"
         )
