@@ -154,8 +154,8 @@ def check_one_device(model: torch.nn.Module) -> None:
     if len(devices) > 1 or devices == ["meta"]:
         where = "Weights of this model are offloaded" if "meta" in devices else f"This model is on {', '.join(devices)}"
         raise LoraFfnError(
-            f'{where}, and all of it must be on one device. Load it with device_map={{"": 0}} in place of "auto". If it '
-            'is too large for that, pass its name with quantize="nf4", or train with shard=True under '
+            f'{where}, and all of it must be on one device. Load it with device_map={{"": 0}} in place of "auto". '
+            'If it is too large for that, pass its name with quantize="nf4", or train with shard=True under '
             "`accelerate launch`."
         )
 

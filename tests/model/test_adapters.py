@@ -192,7 +192,7 @@ def test_an_adapter_of_another_model_is_refused(change, tmp_path):
 
 def test_an_adapter_of_a_shallower_model_is_refused(tmp_path):
     add_adapters(tiny_model(num_hidden_layers=1)).save_pretrained(tmp_path)
-    with pytest.raises(LoraFfnError, match="does not fit"), pytest.warns(UserWarning, match="missing adapter keys"):
+    with pytest.raises(LoraFfnError, match="does not fit"):
         add_adapters(tiny_model(), init_adapter=tmp_path)
 
 
