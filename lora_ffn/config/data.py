@@ -41,8 +41,10 @@ class SourceOptions(Options):
     """Files, folders or one hub data set."""
     data_config: str | None = None
     """The configuration of a hub data set."""
+    data_revision: str | None = None
+    """The branch, tag or commit of a hub data set."""
     split: str | None = None
-    """The split of a hub data set or folder, or the sheet of a workbook."""
+    """The split of a hub data set or folder, the sheet of a workbook, or the key of a JSON file's rows."""
     encoding: str = "utf-8"
     """The encoding of text files."""
     skip_invalid: bool = False

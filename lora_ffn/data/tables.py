@@ -1,41 +1,72 @@
-"""CSV, TSV and Excel files to rows, cell for cell. Rows are numbered as a spreadsheet shows them."""
+"""CSV and TSV files to rows, cell for cell, and the header of any table. Rows are numbered as in a spreadsheet."""
 
 import csv
 import re
-import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import closing
-from datetime import date
-from itertools import chain, dropwhile
+from collections.abc import Iterable, Iterator, Set
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
-from lora_ffn.data.files import lines, open_text
-from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, Rows, Unreadable, is_blank
+from lora_ffn.data.columns import KNOWN_COLUMNS, plain_name
+from lora_ffn.data.files import kind_of, lines, open_text
+from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, Rows, is_blank
 from lora_ffn.errors import LoraFfnError
 
+MAX_TITLE_ROWS = 50
+_SENTENCE_OR_NUMBER = re.compile(r".*[.?!。？！]|(\S+\s+){4}.*|-?\d+", re.DOTALL)
 
-def read_delimited(path: Path, encoding: str) -> Rows:
+
+def _header_index(records: Iterable[list[Any]], named: Set[str]) -> int | None:
+    """The first record with column names that are known or `named`. What stands above it is a title or a comment."""
+    only_titles = True
+    for index, cells in enumerate(islice(records, MAX_TITLE_ROWS)):
+        filled = [cell.strip() for cell in cells if isinstance(cell, str) and cell.strip()]
+        known = sum(plain_name(cell) in KNOWN_COLUMNS | named for cell in filled if len(cell) < 1000)
+        if filled and filled[0].startswith("#") and filled[0] != "#" and plain_name(filled[0]) not in named:
+            continue
+        # Below a row of several cells, one known name is more likely a value than a header.
+        if known > 1 or (known and only_titles):
+            return index
+        only_titles &= len(filled) < 2
+    return None
+
+
+def read_delimited(path: Path, encoding: str, named: Set[str]) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     with open_text(path, encoding, newline="") as file:
-        yield from _table(str(path), _records(lines(file, path), path))
+        yield from read_table(str(path), _records(lines(file, path), path, named), named)
 
 
-def _records(text: Iterator[str], path: Path) -> Iterator[list[str]]:
-    top = []
-    for line in text:
-        top.append(line)
-        if not line.isspace():
-            break
-    # The header decides, because the cells below it are prose, full of commas and semicolons.
-    header = re.sub(r'"[^"]*"', "", "".join(top))
-    delimiter = max("\t,;|" if ".tsv" in path.name.lower() else ",;\t|", key=header.count)
+def _dialect(header: str, delimiters: str) -> dict[str, Any]:
+    """The header decides, because the cells below it are prose, full of commas and semicolons."""
+    header = re.sub(r'"[^"]*"', "", header)
+    delimiter = max(delimiters, key=header.count)
     spaced = 0 < header.count(delimiter) == header.count(delimiter + " ") and not header.startswith(" ")
-    number = 1
+    return {"delimiter": delimiter, "skipinitialspace": spaced}
+
+
+def _records(text: Iterator[str], path: Path, named: Set[str]) -> Iterator[list[str]]:
+    """A title is free text, whose quotes need not balance, so its lines are given as empty records."""
+    delimiters = ",;\t|" if kind_of(path) == ".csv" else "\t,;|"
+    first = next(text, "")
+    if declared := re.fullmatch(r'"?sep=(.)"?[,;\t]*\s*', first, re.IGNORECASE):  # Excel shows no row for this line
+        delimiters, first = declared[1], next(text, "")
+    top: list[str] = []
+
+    def opening() -> Iterator[list[str]]:
+        for line in chain([first], text):
+            top.append(line)
+            yield next(csv.reader([line[:100_000]], **_dialect(line, delimiters)), [])
+            if len(line) > MAX_ROW_CHARACTERS:
+                return
+
+    start = _header_index(opening(), named) or 0
+    yield from ([] for _ in range(start))
+    dialect = _dialect(next(filter(str.strip, top[start:]), ""), delimiters)
+    number = start + 1
     try:
-        for cells in csv.reader(chain(top, text), delimiter=delimiter, skipinitialspace=spaced, strict=True):
+        for cells in csv.reader(chain(top[start:], text), strict=True, **dialect):
             if sum(map(len, cells)) >= MAX_ROW_CHARACTERS:
                 raise LoraFfnError(f"{path}, row {number}: {TOO_LARGE}")
             yield cells
@@ -47,13 +78,24 @@ def _records(text: Iterator[str], path: Path) -> Iterator[list[str]]:
         ) from None
 
 
-def _table(name: str, records: Iterable[list[Any]], *, ragged: bool = False) -> Rows:
-    """Name each record's cells by the first record. `ragged` records may leave out blank cells at their end."""
-    filled = ((number, cells) for number, cells in enumerate(records, 1) if not all(map(is_blank, cells)))
+def read_table(name: str, records: Iterator[list[Any]], named: Set[str], *, ragged: bool = False) -> Rows:
+    """Name each record's cells by the header. `ragged` records may leave out blank cells at their end."""
+    filled: Iterator[tuple[int, list[Any]]] = (
+        (number, cells) for number, cells in enumerate(records, 1) if not all(map(is_blank, cells))
+    )
+    top = list(islice(filled, MAX_TITLE_ROWS))
+    start = _header_index((cells for _, cells in top), named)
+    filled = chain(top[start:], filled)
     header_number, header_cells = next(filled, (0, []))
     header = [str(cell).strip() for cell in header_cells]
-    named = [column for column in header if column]
-    if repeated := [column for column, count in Counter(named).items() if count > 1]:
+    columns = [column for column in header if column]
+    if start is None and not named and any(map(_SENTENCE_OR_NUMBER.fullmatch, columns)):
+        raise LoraFfnError(
+            f'{name} seems to have no header: row {header_number} begins "{columns[0][:80]}". Add a first row that '
+            'names the columns, such as "prompt" and "completion". If that row does name them, pass --prompt-column '
+            "and --completion-column."
+        )
+    if repeated := [column for column, count in Counter(columns).items() if count > 1]:
         raise LoraFfnError(f'{name}, row {header_number}: two columns are named "{repeated[0]}". Rename one.')
     for count, (number, cells) in enumerate(filled):
         if ragged:
@@ -61,66 +103,16 @@ def _table(name: str, records: Iterable[list[Any]], *, ragged: bool = False) -> 
         place = f"{name}, row {number}"
         # A first column without a name is the index that pandas and R write.
         stray = any(not is_blank(cell) for column, cell in zip(header[1:], cells[1:], strict=False) if not column)
-        if count == 0 and len(named) == 1 and (stray or len(cells) > len(header)):
+        if count == 0 and len(columns) == 1 and (stray or len(cells) > len(header)):
             raise LoraFfnError(
-                f'{place} has more cells than the header, "{named[0][:80]}". If row {header_number} is a title, '
-                "delete it: the column names must come first. Otherwise put quotes around cells that hold a comma."
+                f'{place} has more cells than the header, "{columns[0][:80]}". If row {header_number} is a title, '
+                "delete it, or name the columns (--prompt-column and --completion-column). "
+                "Otherwise put quotes around cells that hold a comma."
             )
         if len(cells) != len(header) or stray:
-            problem = f"it has {len(cells)} cells and the header names {len(named)}."
+            problem = f"it has {len(cells)} cells and the header names {len(columns)}."
             yield place, InvalidRow(f"{problem} Give each column one cell, quoted if it holds a comma or line break.")
         elif cells == header_cells:
             yield place, InvalidRow("it repeats the header. Delete it.")
         else:
             yield place, {column: cell for column, cell in zip(header, cells, strict=True) if column}
-
-
-def read_workbook(path: Path, sheet_name: str | None) -> Rows:
-    import openpyxl
-
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which hold no text
-            workbook = openpyxl.load_workbook(path, read_only=True, data_only=True)
-        with closing(workbook):
-            for sheet in workbook.worksheets:
-                sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
-            sheet = _choose_sheet(workbook.worksheets, sheet_name, path)
-            records = ([*dropwhile(is_blank, map(_shown, row[::-1]))][::-1] for row in sheet.iter_rows())
-            yield from _table(f'{path}, sheet "{sheet.title}"', records, ragged=True)
-    except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise LoraFfnError(f"Cannot read {path} as a workbook ({error}). Save it again as .xlsx or CSV.") from None
-
-
-def _choose_sheet(sheets: list[Any], name: str | None, path: Path) -> Any:
-    if name is None:
-        chosen = [s for s in sheets if s.sheet_state == "visible" and any(map(any, s.values))] or sheets[:1]
-    else:
-        chosen = [sheet for sheet in sheets if sheet.title.casefold() == name.casefold()]
-    if len(chosen) != 1:
-        titles = ", ".join(f'"{sheet.title}"' for sheet in sheets)
-        raise LoraFfnError(f"{path} has the sheets {titles}. Choose one with --split (or --eval-split).")
-    return chosen[0]
-
-
-def _shown(cell: Any) -> str | Unreadable:
-    """The text that a cell shows, where that is the same in every locale."""
-    from openpyxl.utils.escape import unescape
-
-    value = cell.value
-    if value is None:
-        return ""
-    if cell.data_type == "e":
-        return Unreadable(f"holds the spreadsheet error {value}. Correct the formula.")
-    if isinstance(value, str):
-        return unescape(value)
-    if isinstance(value, bool):
-        return str(value).upper()
-    style = cell.number_format.replace("\\", "")
-    if isinstance(value, date) and style.lower() == "yyyy-mm-dd":
-        return f"{value:%Y-%m-%d}"
-    if isinstance(value, int | float):
-        if style in ("General", "@"):
-            return str(value) if isinstance(value, int) else f"{value:.15g}"
-        if re.fullmatch(r"0+(\.0+)?", style):
-            return f"{value:0{len(style) + (value < 0)}.{len(style.partition('.')[2])}f}"
-    return Unreadable(f'is stored as {value} in the format "{style}", not as text. Save the sheet as CSV UTF-8.')

@@ -2,6 +2,9 @@
 
 import json
 import math
+import re
+import secrets
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, time
@@ -37,7 +40,7 @@ class Unreadable:
     reason: str
 
 
-class _SpeltFloat(float):
+class SpeltNumber(float):
     """A JSON number that remembers its spelling, so that 1.50 is not trained as 1.5."""
 
     spelling: str
@@ -46,6 +49,20 @@ class _SpeltFloat(float):
         number = super().__new__(cls, spelling)
         number.spelling = spelling
         return number
+
+    def __repr__(self) -> str:
+        return self.spelling
+
+
+class PaddedObject(dict[str, Any]):
+    """An object from Arrow without its nulls, which may have been written or may stand for other rows' keys."""
+
+    null_key: str
+
+
+def _integer(spelling: str) -> int | float:
+    exact = spelling != "-0" and len(spelling) < sys.int_info.str_digits_check_threshold
+    return int(spelling) if exact else SpeltNumber(spelling)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -56,30 +73,62 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=_SpeltFloat, object_pairs_hook=_object)
+DECODER = json.JSONDecoder(parse_float=SpeltNumber, parse_int=_integer, object_pairs_hook=_object)
+_NUMBER_MARK = secrets.token_hex(16)
 
 
 def parse_json(text: str) -> Any:
     """Raises `ValueError` for bad syntax, and `InvalidRow` for JSON that would lose data or is too deep to parse."""
     try:
-        return _DECODER.decode(text)
+        return DECODER.decode(text)
     except RecursionError:
         raise InvalidRow(TOO_DEEP) from None
 
 
-def json_text(value: Any, field: str) -> str:
+def dump_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **layout: Any) -> str:
+    """`json.dumps`, with numbers as they were spelt. It has no hook for numbers, so they pass as marked strings."""
+
+    def marked(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: marked(child) for key, child in item.items()}
+        if isinstance(item, list | tuple):
+            return list(map(marked, item))
+        return _NUMBER_MARK + item.spelling if isinstance(item, SpeltNumber) else item
+
+    text = json.dumps(marked(value), ensure_ascii=ensure_ascii, indent=indent, **layout)
+    return re.sub(f'"{_NUMBER_MARK}([^"]*)"', r"\1", text)
+
+
+def _nested(value: Any, field: str) -> Iterator[Any]:
+    """`value` and all that it holds."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
+        yield from level
         containers = (item for item in level if isinstance(item, dict | list | tuple))
         level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
         if not level:
-            break
-    else:
-        raise InvalidRow(f'"{field}": {TOO_DEEP}')
+            return
+    raise InvalidRow(f'"{field}": {TOO_DEEP}')
+
+
+def json_text(value: Any, field: str) -> str:
+    for item in _nested(value, field):
+        if isinstance(item, Unreadable):
+            raise InvalidRow(f'"{field}" {item.reason}')
     try:
-        return json.dumps(value, ensure_ascii=False)
+        return dump_json(value)
     except TypeError:
         raise InvalidRow(f'"{field}" holds something other than text or JSON. Convert it to text.') from None
+
+
+def is_message(keys: Any) -> bool:
+    """Whether an object with these keys is a message rather than a row. It need not be a valid one."""
+    speakers = ("role", "from", "speaker", "author")
+    bodies = ("content", "value", "parts", "text", "message", "tool_calls")
+    if not isinstance(keys, dict | set) or not any(key in keys for key in bodies):
+        return False
+    # A document may have an "author" or be "from" somewhere.
+    return "role" in keys or (any(key in keys for key in speakers) and "text" not in keys)
 
 
 def is_null(value: Any) -> bool:
@@ -96,12 +145,14 @@ def as_text(value: Any, field: str) -> str:
         return value
     if is_null(value):
         return ""
-    if isinstance(value, _SpeltFloat):
-        return value.spelling
     if isinstance(value, date | time | Decimal):
         return str(value)
-    if isinstance(value, Unreadable):
-        raise InvalidRow(f'"{field}" {value.reason}')
+    for item in _nested(value, field):
+        if isinstance(item, PaddedObject):
+            raise InvalidRow(
+                f'"{field}" has a null for "{item.null_key}". Parquet and Datasets give each object the keys of all '
+                "the others, so it may not have been written. Store the column as JSON strings (json.dumps)."
+            )
     return json_text(value, field)
 
 

@@ -2,13 +2,17 @@ import csv
 import datetime
 import gzip
 import json
+import re
+import tracemalloc
+import zipfile
 
 import openpyxl
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ffn.data import files
+from lora_ffn import cli
+from lora_ffn.data import files, json_files
 from lora_ffn.errors import LoraFfnError
 from tests.data.rows import assistant, conversations, learned, prepared, texts, user, write_jsonl
 
@@ -101,8 +105,8 @@ def test_a_cell_over_128_kb_is_intact(tmp_path):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "My data\nquestion,answer\nq,a\n", "row 1 is a title"),
-        ("a.csv", "My data,\nquestion,answer\nq,a\n", "row 1 is a title"),
+        ("a.csv", "My data\nfront,back\nq,a\n", "row 1 is a title"),
+        ("a.csv", "My data,\nfront,back\nq,a\n", "row 1 is a title"),
         ("a.csv", "question,answer\nq,a\nwell, then,a\n", "a.csv, row 3: it has 3 cells"),
         ("a.csv", "question,answer,note\nwell, then,a,\n", "row 2: it has 4 cells"),
         ("a.csv", 'question,answer\nq,"open\nq,a\n', "row 2: a quote is unbalanced"),
@@ -211,7 +215,7 @@ def test_a_document_too_large_for_a_row_is_read_whole(tmp_path, monkeypatch):
     assert len(sections) > 1 and "".join(sections) == text
 
 
-def test_datasets_give_the_rows_that_they_were_made_from(tmp_path, monkeypatch):
+def test_datasets_give_the_rows_that_they_were_made_from(tmp_path):
     import datasets
 
     from lora_ffn.config.data import DataOptions
@@ -225,10 +229,175 @@ def test_datasets_give_the_rows_that_they_were_made_from(tmp_path, monkeypatch):
     splits.save_to_disk(tmp_path)
     assert conversations(tmp_path) == expected
 
-    def load_dataset(name, config, split):
-        assert (name, config) == ("org/name", "main")
-        return splits[split] if split else splits
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
-    assert conversations("org/name", data_config="main") == expected
-    assert conversations("org/name", data_config="main", split="test") == expected[1:]
+@pytest.mark.parametrize(
+    "answer",
+    ['{"price": 1.50}', "[1e5, 2.10, -0, 1E+2]", "-0", '{"a": [{"b": 1e999}]}', "9" * 5000],
+    ids=lambda text: text[:20],
+)
+def test_numbers_keep_their_spelling_at_any_depth(tmp_path, answer):
+    (path := tmp_path / "a.json").write_text(f'[{{"prompt": "q", "completion": {answer}}}]')
+    assert texts(path) == [["q", answer]]
+
+
+@pytest.mark.parametrize(
+    "above",
+    [
+        "Shop questions\n",
+        'Shop, "spring, 2024\nExported;today\n\n',
+        "# columns: id,prompt,completion\n# version 2\n",
+        "sep=;\n",
+        "sep=;\nShop questions;\n;\n",
+    ],
+)
+@pytest.mark.parametrize("header", ["question;answer", "front;back"])
+def test_what_stands_above_a_header_is_not_read(tmp_path, above, header):
+    (path := tmp_path / "a.csv").write_text(f"{above}{header}\nquestion?;a, b\nuser;answer\n")
+    options = {"prompt_column": "front", "completion_column": "back"} if "front" in header else {}
+    assert texts(path, **options) == [["question?", "a, b"], ["user", "answer"]]
+
+
+def test_rows_under_a_title_keep_their_numbers(tmp_path):
+    rows = [["Shop questions"], [], ["question", "answer"], ["q", "a"], ["q", None]]
+    for path in (write_workbook(tmp_path / "a.xlsx", rows), write_table(tmp_path / "a.csv", rows)):
+        with pytest.raises(LoraFfnError, match='row 5: "answer" is empty'):
+            texts(path)
+
+
+ROW = '{"prompt": "q", "completion": "a"}'
+CHAT = json.dumps([user("q"), assistant("a")])
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        f"[{ROW}, {ROW}]",
+        f"[\n{ROW},\n{ROW}\n]\n",
+        f"{ROW},\n{ROW},\n",
+        f"{ROW}\n\ufeff{ROW}\n",
+        json.dumps(json.loads(ROW), indent=2) * 2,
+        f'{{"name": "shop", "authors": [{{"name": "x"}}], "pairs": [{ROW}, {ROW}]}}',
+        f'{{\n"set": {{"tags": ["x"], "all": [{ROW}, {ROW}]}}}}',
+        f'{{"test": [{ROW}], "train": [{ROW}, {ROW}]}}',
+        f'{{"first": {ROW}, "second": {ROW}}}',
+        f'{{"conversations": [{{"messages": {CHAT}}}, {{"messages": {CHAT}}}]}}',
+        f"{CHAT}\n{CHAT}",
+    ],
+)
+def test_json_rows_are_found_however_they_are_wrapped(tmp_path, name, content):
+    (tmp_path / name).write_text(content, encoding="utf-8")
+    assert texts(tmp_path / name) == [["q", "a"]] * 2
+
+
+@pytest.mark.parametrize("content", [CHAT, f'{{"messages": {CHAT}, "tools": [{{"name": "f"}}]}}'])
+def test_a_file_of_one_chat_is_one_row(tmp_path, content):
+    (path := tmp_path / "a.json").write_text(content)
+    assert texts(path) == [["q", "a"]]
+
+
+def test_a_broken_first_line_can_be_skipped(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text(f'{{"prompt": "q",\n{ROW}\n')
+    assert texts(path, skip_invalid=True) == [["q", "a"]]
+
+
+def test_a_split_chooses_among_the_keys_of_a_json_file(tmp_path):
+    (path := tmp_path / "a.json").write_text(f'{{"old": [{ROW}], "new": [{ROW}, {ROW}]}}')
+    with pytest.raises(LoraFfnError, match=r'"old", "new".*--split'):
+        texts(path)
+    assert len(texts(path, split="new")) == 2
+    with pytest.raises(LoraFfnError, match='no rows under the key "newer"'):
+        texts(path, split="newer")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "Is there milk?,Yes.\nAnd tea?,No.\n", "no header"),
+        ("a.json", f'{{"system": "Be brief.", "data": [{ROW}]}}', '"system" beside its rows'),
+        ("a.json", f"[\n{ROW}\n  {ROW}]", "line 3, column 3"),
+        ("a.json", f"[{ROW},", "not valid JSON"),
+    ],
+)
+def test_an_unclear_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(LoraFfnError, match=message):
+        texts(tmp_path / name)
+
+
+def test_a_json_array_may_be_larger_than_a_row(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 100)
+    rows = [{"prompt": "q" * (i % 50 + 1), "completion": i} for i in range(200)]
+    (path := tmp_path / "a.json").write_text(json.dumps({"pairs": rows}, indent=1))
+    assert texts(path) == [[row["prompt"], str(row["completion"])] for row in rows]
+
+
+def test_a_packed_row_over_the_limit_is_refused_without_unpacking_it(tmp_path):
+    with gzip.open(tmp_path / "a.json.gz", "wb", compresslevel=1) as file:
+        file.writelines([b'[{"text": "', *[b"x" * 10**6] * 100, b'"}]'])
+    with zipfile.ZipFile(tmp_path / "a.xlsx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("xl/sharedStrings.xml", b"<sst><si><t>" + b"x" * 10**8)
+    for path in tmp_path.iterdir():
+        tracemalloc.start()
+        try:
+            with pytest.raises(LoraFfnError, match="more than 8,000,000 characters"):
+                texts(path)
+            assert tracemalloc.get_traced_memory()[1] < 50e6
+        finally:
+            tracemalloc.stop()
+
+
+@pytest.mark.parametrize("word", ["word ", "字字字字字"])
+def test_a_line_too_large_for_a_row_is_read_whole(tmp_path, word):
+    text = "title\n" + word * 1_800_000
+    (path := tmp_path / "a.txt").write_text(text, encoding="utf-8")
+    assert "".join(row.text for row in conversations(path)) == text
+
+
+def test_workbook_numbers_are_rounded_as_a_spreadsheet_shows_them(tmp_path):
+    cases = [(2.5, "0", "3"), (0.125, "0.00", "0.13"), (1.005, "0.00", "1.01"), (-2.5, "00", "-03")]
+    cases += [(-0.001, "0.0", "0.0"), (0.00001, "General", "0.00001")]
+    rows = [["question", "answer"], *(["q", value] for value, _, _ in cases)]
+    path = write_workbook(tmp_path / "a.xlsx", rows, {f"B{i}": case[1] for i, case in enumerate(cases, 2)})
+    assert [answer for _, answer in texts(path)] == [shown for _, _, shown in cases]
+
+
+@pytest.mark.parametrize(("stored", "prompt"), [("", None), ("0", None), ("2", "Add\n\n2")])
+def test_a_formula_needs_its_stored_result(tmp_path, stored, prompt):
+    plain = write_workbook(tmp_path / "plain.xlsx", [["instruction", "input", "output"], ["Add", "=1+1", "a"]])
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(path := tmp_path / "a.xlsx", "w") as target:
+        for name in source.namelist():
+            target.writestr(name, re.sub(rb"<v ?/>|<v></v>", f"<v>{stored}</v>".encode(), source.read(name)))
+    if prompt:
+        assert texts(path) == [[prompt, "a"]]
+    else:
+        with pytest.raises(LoraFfnError, match='row 2: "input" holds a formula with no stored result'):
+            texts(path)
+
+
+@pytest.mark.parametrize("output", ["run", "runs/a", "."])
+@pytest.mark.parametrize("record", ["run.json", "study.json"])
+def test_a_run_among_the_data_is_not_data(tmp_path, output, record):
+    (tmp_path / "a.jsonl").write_text(ROW)
+    (folder := tmp_path / output).mkdir(parents=True, exist_ok=True)
+    (folder / record).write_text('{"format_version": 1}')
+    (folder / "metrics.jsonl").write_text('{"step": 1}')
+    assert texts(tmp_path) == texts(tmp_path / "**" / "*.jsonl") == [["q", "a"]]
+
+
+def test_settings_files_do_not_hide_a_folders_documents(tmp_path):
+    for name in ("app.json", "theme.json"):
+        (tmp_path / name).write_text('{"width": 80, "plugins": [{"id": 1}]}')
+    (tmp_path / "a.md").write_text("A")
+    with pytest.raises(LoraFfnError, match=r"To read the documents, pass --data .*\*\.md"):
+        texts(tmp_path)
+    (tmp_path / "b.md").write_text("B")
+    assert [row.text for row in conversations(tmp_path)] == ["A", "B"]
+
+
+def test_terminal_codes_in_an_error_are_spelt_out(monkeypatch, capsys, tmp_path):
+    path = write_table(tmp_path / "a.csv", [["\x1b[31m", "\x1b[31m"], ["q", "a"]])
+    monkeypatch.setattr(cli, "_dispatch", lambda _: texts(path))
+    with pytest.raises(SystemExit):
+        cli.main([])
+    assert 'two columns are named "\\x1b[31m"' in capsys.readouterr().err
