@@ -13,7 +13,9 @@ MAX_CSV_COLUMNS = 1000
 
 
 def unknown_split(name: str, available: Collection[str]) -> LoraFfnError:
-    return LoraFfnError(f"{name} has the splits {', '.join(available)}. Choose one with --split (or --eval-split).")
+    return LoraFfnError(
+        f"{name} has the splits {', '.join(map(str, available))}. Choose one with --split (or --eval-split)."
+    )
 
 
 def _names(split: str) -> set[str]:
@@ -58,4 +60,5 @@ def _builder(name: str, options: SourceOptions, wanted: Sequence[str]) -> Any:
     part = builder_in(os.path.join(datasets.config.HF_DATASETS_CACHE, "lora_ffn", "-".join(parts)))
     if part.name == "csv" and part.info.features is None:  # pandas would turn 007 into 7, and NA into a blank
         part.config.converters = dict.fromkeys(range(MAX_CSV_COLUMNS), str)
+        part.config.na_filter = False
     return part

@@ -306,7 +306,7 @@ def test_a_split_chooses_among_the_keys_of_a_json_file(tmp_path):
     with pytest.raises(LoraFfnError, match=r'"old", "new".*--split'):
         texts(path)
     assert len(texts(path, split="new")) == 2
-    with pytest.raises(LoraFfnError, match='no rows under the key "newer"'):
+    with pytest.raises(LoraFfnError, match='"old", "new"'):
         texts(path, split="newer")
 
 
