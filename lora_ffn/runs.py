@@ -26,6 +26,9 @@ class RunRecord:
     data_fingerprint: str
     schedule: dict[str, int] = field(default_factory=dict)
     """The training `rows`, and the `steps` and `warmup_steps` that the settings make of them."""
+    left_out: dict[str, int] = field(default_factory=dict)
+    """The number of rows left out for each reason."""
+    unused_columns: list[str] = field(default_factory=list)
     results: dict[str, Any] = field(default_factory=dict)
     """Empty until the run has finished."""
     format_version: int = FORMAT_VERSION
@@ -50,7 +53,7 @@ def read_run(folder: str | Path) -> RunRecord:
                 f"{path} has format version {values['format_version']}, and this lora_ffn reads up to "
                 f"{FORMAT_VERSION}. Upgrade lora_ffn."
             )
-        return RunRecord(**{entry.name: values[entry.name] for entry in fields(RunRecord)})
+        return RunRecord(**{entry.name: values[entry.name] for entry in fields(RunRecord) if entry.name in values})
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise LoraFfnError(
             f"Cannot read {path} ({type(error).__name__}: {error}). Restore it from a copy or from a checkpoint."

@@ -58,8 +58,8 @@ def compare(
 
     folder, earlier = world.from_main(partial(locate, config))
     first_seed = earlier.first_seed if earlier else config.all_seeds[0]
-    dates = earlier.template_dates if earlier else None
-    variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates)
+    dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
+    variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
     if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
         check_replies([variants[0].scoring.conversation(row) for row in range(len(variants[0].scoring))])
     record = describe(config, variants, list(named), first_seed, earlier)

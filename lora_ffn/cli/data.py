@@ -9,7 +9,7 @@ from lora_ffn.config.train import TrainConfig
 
 
 class Command(TrainConfig):
-    """Show which tokens of a data set would be learned. Takes the options of `train`, and loads no weights."""
+    """Show which tokens of a data set would be learned. Takes the options of `train`, and refuses what it would."""
 
     examples: NonNegativeInt = 2
     """How many rows to spell out."""

@@ -4,16 +4,17 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lora_ffn.data.chat import ChatFormat, Draft, Parts
+from lora_ffn.data.chat import ChatFormat, Draft, Parts, TooLong
 from lora_ffn.data.conversation import Conversation
-from lora_ffn.data.corpus import CorpusWriter
+from lora_ffn.data.corpus import SUMMARY, CorpusWriter
 from lora_ffn.data.shapes import to_conversations
 from lora_ffn.data.sources import Source
 from lora_ffn.data.tokens import BREAK
-from lora_ffn.data.values import InvalidRow, printable
+from lora_ffn.data.values import InvalidRow, LeftOut, printable
 from lora_ffn.errors import LoraFfnError
 
 BATCH_CHARACTERS = 500_000
@@ -23,6 +24,8 @@ NOTES = {
     "special": "with a special token's spelling in the text, which is trained as ordinary text",
     "returns": "with Windows line breaks (CR) inside the text, which are trained as they are",
     "trailing": "with messages after the last learned reply, which teach nothing",
+    "altered": "with a reply that the chat template trims or changes (as of leading or trailing white space), "
+    "which is learned as the template writes it",
 }
 
 _Batch = list[tuple[str, Conversation, list[Draft]]]
@@ -32,17 +35,42 @@ def count_rows(count: int) -> str:
     return f"{count:,} row{'s' * (count != 1)}"
 
 
+@dataclass(frozen=True)
+class Summary:
+    """What became of the rows."""
+
+    left_out: dict[str, int]
+    unused_columns: list[str]
+    notices: list[str]
+    system: str | None
+    """The system prompt that every chat has in its own row."""
+
+
 @dataclass
 class Tally:
     """How often each thing happened, and where first."""
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
+    unused: set[str] = field(default_factory=set)
+    """Columns, and keys inside them, that nothing was taken from."""
 
     def add(self, what: str, where: str) -> None:
         self.counts[what] += 1
         if what not in self.first:
             self.first[what] = printable(where)
+
+    @contextmanager
+    def row(self, place: str) -> Iterator[None]:
+        """Count the row, and carry on, if the block finds that it cannot be used."""
+        try:
+            yield
+        except InvalidRow as error:
+            self.add(INVALID, f"{place}: {error}")
+        except TooLong as error:
+            self.add(TOO_LONG, f"{place}: {error}")
+        except LeftOut as reason:
+            self.add(str(reason), f"{place}.")
 
     def refuse_invalid(self) -> None:
         if count := self.counts[INVALID]:
@@ -54,51 +82,51 @@ class Tally:
         return LoraFfnError(" ".join([f"There is no usable row in {names}.", *(self.notices() or ["It is empty."])]))
 
     def notices(self) -> list[str]:
-        return [
+        notices = [
             f"{count_rows(count)} {NOTES.get(what) or f'left out as {what}'}. The first: {self.first[what]}"
             for what, count in self.counts.items()
         ]
+        return notices + [f"Unused columns: {quoted(sorted(self.unused))}."] * bool(self.unused)
+
+
+def quoted(names: list[str]) -> str:
+    return ", ".join(f'"{printable(name)}"' for name in names)
 
 
 def build_corpus(
     folder: Path, sources: list[Source], chat: ChatFormat, *, limit: int | None, skip_invalid: bool
 ) -> None:
-    """Write the corpus, and a summary.json of `left_out` and `notices`."""
+    """Write the corpus and its `Summary`."""
     tally = Tally()
+    systems: set[str | None] = set()
     with CorpusWriter(folder) as writer:
-        for batch, encoded in _tokenized(_batches(sources, chat, tally, skip_invalid), chat):
+        for batch, encoded in _tokenized(_batches(sources, chat, tally, limit), chat):
             for (place, conversation, _), examples in zip(batch, encoded, strict=True):
-                length = max(sum(map(len, parts)) for parts in examples)
-                if conversation.text is not None:
-                    size = chat.options.max_length or min(limit or DOCUMENT_TOKENS, DOCUMENT_TOKENS)
-                    _add_document(writer, conversation, examples[0], size, chat)
-                elif limit and length > limit:
-                    tally.add(
-                        TOO_LONG, f"{place}: it has {length:,} tokens, and the limit is {limit:,} (--max-length)."
-                    )
-                else:
-                    writer.add(conversation, examples)
+                with tally.row(place):
+                    _add(writer, conversation, examples, chat, limit)
+                    if conversation.messages and len(systems) < 2:
+                        first = conversation.messages[0]
+                        systems.add(first["content"] if first["role"] == "system" else None)
     if not skip_invalid:
         tally.refuse_invalid()
     if not writer.rows:
         raise tally.nothing_usable(sources)
     left_out = {reason: count for reason, count in tally.counts.items() if reason not in NOTES}
-    (folder / "summary.json").write_text(json.dumps({"left_out": left_out, "notices": tally.notices()}))
+    summary = Summary(left_out, sorted(tally.unused), tally.notices(), systems.pop() if len(systems) == 1 else None)
+    (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 
 
-def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, skip_invalid: bool) -> Iterator[_Batch]:
+def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, limit: int | None) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
-    for source in sources:
-        for place, fields in source.rows():
-            try:
-                drafted = [(one, chat.draft(one)) for one in to_conversations(fields, chat.options)]
-            except InvalidRow as error:
-                tally.add(INVALID, f"{place}: {error}")
-                continue
-            if tally.counts[INVALID] and not skip_invalid:
-                continue  # the run will stop: only the count matters now
-            for conversation, drafts in drafted:
+    for place, fields in (row for source in sources for row in source.rows()):
+        conversations = []
+        with tally.row(place):
+            conversations = to_conversations(fields, chat.options)
+        for conversation in conversations:
+            tally.unused.update(conversation.unused)
+            with tally.row(place):
+                drafts = chat.draft(conversation, limit)
                 text = "".join(map("".join, drafts))
                 if BREAK in text:
                     tally.add("special", place)
@@ -106,11 +134,13 @@ def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, skip_invalid
                     tally.add("returns", place)
                 if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
                     tally.add("trailing", place)
+                if chat.alters_replies(conversation, drafts):
+                    tally.add("altered", place)
                 batch.append((place, conversation, drafts))
-                size += len(text)
-            if size >= BATCH_CHARACTERS:
-                yield batch
-                batch, size = [], 0
+                size += len(conversation.example.input_ids if conversation.example else text)
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
     yield batch
 
 
@@ -119,12 +149,26 @@ def _tokenized(batches: Iterator[_Batch], chat: ChatFormat) -> Iterator[tuple[_B
     with ThreadPoolExecutor(1) as pool:
         waiting = None
         for batch in batches:
-            started = batch, pool.submit(chat.tokenize, [drafts for _, _, drafts in batch])
+            started = batch, pool.submit(chat.tokenize, [(row, drafts) for _, row, drafts in batch])
             if waiting:
                 yield waiting[0], waiting[1].result()
             waiting = started
         if waiting:
             yield waiting[0], waiting[1].result()
+
+
+def _add(writer: CorpusWriter, row: Conversation, examples: list[Parts], chat: ChatFormat, limit: int | None) -> None:
+    for parts in examples:
+        for i, part in enumerate(parts):
+            chat.vocabulary.check(chat.tokenizer, part, written=bool(i % 2))
+    length = max(sum(map(len, parts)) for parts in examples)
+    if row.text is not None:
+        size = chat.options.max_length or min(limit or DOCUMENT_TOKENS, DOCUMENT_TOKENS)
+        _add_document(writer, row, examples[0], size, chat)
+    elif limit and length > limit:
+        raise TooLong(length, limit)
+    else:
+        writer.add(row, examples)
 
 
 def _add_document(writer: CorpusWriter, document: Conversation, parts: Parts, size: int, chat: ChatFormat) -> None:

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,20 @@ from lora_ffn.data.conversation import Conversation, Message, Tools, with_system
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.files import open_text
 from lora_ffn.data.messages import read_messages, read_tools
-from lora_ffn.data.replies import check_nothing_dropped, context_and_reply, outline, split_reasoning
+from lora_ffn.data.replies import (
+    MANY_REPLIES,
+    Draft,
+    check_nothing_dropped,
+    context_and_reply,
+    contexts_and_replies,
+    draft_chat,
+    outline,
+    split_reasoning,
+)
 from lora_ffn.data.template import Template
-from lora_ffn.data.tokens import Encoder, shared_length
-from lora_ffn.data.values import MAX_RENDERED_CHARACTERS, MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow
+from lora_ffn.data.tokens import BREAK, Encoder, shared_length
+from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow
+from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 
 # For a base model: the prompt, the completion and EOS, with nothing between them.
@@ -27,9 +38,13 @@ PLAIN_TEMPLATE = (
     "{% elif message['role'] == 'system' %}{{ '\\n\\n' }}{% endif %}{% endfor %}"
 )
 
-# One example as text, or as ids: context and learned text in turn, starting with context.
-Draft = list[str]
+# One example as ids: context and learned runs in turn, starting with context.
 Parts = list[list[int]]
+
+
+class TooLong(Exception):
+    def __init__(self, length: int, limit: int) -> None:
+        super().__init__(f"it has {length:,} tokens, and the limit is {limit:,} (--max-length).")
 
 
 @dataclass(frozen=True)
@@ -77,9 +92,13 @@ class ChatFormat:
     """How one tokenizer and template write conversations, for training and inference alike.
 
     `tokenizer` is a copy that carries the template in use. `options` are resolved: they name no file.
+    Stop tokens and prompts outside the model's `vocabulary` are refused.
     """
 
-    def __init__(self, tokenizer: Any, options: FormatOptions | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, options: FormatOptions | None = None, vocabulary: Vocabulary | None = None
+    ) -> None:
+        self.vocabulary = vocabulary or Vocabulary()
         options = resolve_system(options or FormatOptions())
         self.encoder = Encoder(tokenizer)
         self.tokenizer = copy.copy(tokenizer)
@@ -98,12 +117,14 @@ class ChatFormat:
     def stop_ids(self) -> list[int]:
         """The tokens that end a reply: the template's end of turn, and EOS."""
         stops = (self.template.ending.stop, self.template.call_ending.stop, self.tokenizer.eos_token)
-        return self.tokenizer.convert_tokens_to_ids([stop for stop in dict.fromkeys(stops) if stop])
+        ids = self.tokenizer.convert_tokens_to_ids([stop for stop in dict.fromkeys(stops) if stop])
+        self.vocabulary.check(self.tokenizer, ids, written=True, subject="Replies are to end at")
+        return ids
 
     def encode(self, conversation: Conversation) -> list[Example]:
         """One example, or several where the template rewrites earlier turns. No length limit applies."""
         examples = []
-        for parts in self.tokenize([self.draft(conversation)])[0]:
+        for parts in self.tokenize([(conversation, self.draft(conversation))])[0]:
             labels = [token if i % 2 else IGNORE for i, part in enumerate(parts) for token in part]
             examples.append(Example([token for part in parts for token in part], labels))
         return examples
@@ -114,9 +135,19 @@ class ChatFormat:
             messages = [*read_messages(messages, "messages"), {"role": "assistant", "content": "?"}]
             messages, tools = self._adapt(with_system(messages, self.options.system), read_tools(tools))
             self._check(messages, tools, [len(messages) - 1])
-            return self.encoder.encode([_whole(self.template.render(messages[:-1], tools, prompt=True))])[0]
+            ids = self.encoder.encode([_whole(self.template.render(messages[:-1], tools, prompt=True))])[0]
+            self.vocabulary.check(self.tokenizer, ids)
+            return ids
         except InvalidRow as error:
             raise LoraFfnError(f"The prompt cannot be used: {error}") from None
+
+    def raw_ids(self, text: str) -> list[int]:
+        """A prompt that the template has no part in. It gets no second BOS."""
+        text = self._from_bos(_whole(text))
+        has_bos = bool(self.encoder.start_ids) and text.startswith(self.tokenizer.bos_token)
+        ids = self.tokenizer(text, add_special_tokens=not has_bos)["input_ids"]
+        self.vocabulary.check(self.tokenizer, ids, subject="The prompt holds")
+        return ids
 
     def questions(self, conversation: Conversation) -> list[Question]:
         messages, tools = conversation.messages, conversation.tools
@@ -125,40 +156,42 @@ class ChatFormat:
             for i in conversation.learned_turns
         ]
 
-    def draft(self, conversation: Conversation) -> list[Draft]:
-        """The examples as text. A reply joins the previous example if its context continues that example."""
+    def draft(self, conversation: Conversation, limit: int | None = None) -> list[Draft]:
+        """The examples as text, of which a pre-tokenized row has none. A long chat over `limit` raises `TooLong`."""
+        if conversation.example:
+            return []
         if conversation.text is not None:
-            return [[_whole(conversation.text)]]
+            return [[_whole(self._through_eos(self._from_bos(conversation.text)))]]
         messages = with_system(conversation.messages, self.options.system)
         turns = Conversation(messages).learned_turns
         if not turns or turns[0] == 0:
             raise InvalidRow("a chat needs a question and a reply to learn.")
         messages, tools = self._adapt(messages[: turns[-1] + 1], conversation.tools)
-        self._check(messages, tools, turns)
-        drafts: list[Draft] = []
-        written, rendered = "", 0
-        for turn in turns:
-            context, reply = context_and_reply(self.template, messages[:turn], messages[turn], tools)
-            if drafts and context.startswith(written):
-                drafts[-1] += [context[len(written) :], reply]
-            else:
-                drafts.append([context, reply])
-            written = _whole(context + reply)
-            if len(written) > MAX_ROW_CHARACTERS:
+        if limit and len(turns) > MANY_REPLIES:  # spare it an example for each reply, if all would be left out
+            last = _whole("".join(context_and_reply(self.template, messages[:-1], messages[-1], tools)))
+            if len(last) > MAX_ROW_CHARACTERS:
                 raise InvalidRow(TOO_LARGE)
-            if (rendered := rendered + len(written)) > MAX_RENDERED_CHARACTERS:
-                raise InvalidRow(
-                    f"its replies' contexts add up to over {MAX_RENDERED_CHARACTERS:,} characters. Split it."
-                )
-        return drafts
+            if (length := len(self.encoder.encode([last])[0])) > limit:
+                raise TooLong(length, limit)
+        self._check(messages, tools, turns)
+        return [list(map(_whole, draft)) for draft in draft_chat(self.template, messages, tools, turns)]
 
-    def tokenize(self, rows: list[list[Draft]]) -> list[list[Parts]]:
-        """The drafts of many rows as ids, in one call of the tokenizer."""
-        encoded = iter(self.encoder.encode_parts([draft for drafts in rows for draft in drafts]))
+    def alters_replies(self, conversation: Conversation, drafts: list[Draft]) -> bool:
+        """Whether the template wrote the text of a learned reply otherwise than the row does."""
+        for turn, (_, written) in zip(conversation.learned_turns, contexts_and_replies(drafts), strict=True):
+            message, written = conversation.messages[turn], written.replace(BREAK, "")
+            reasoning = "" if self.options.drop_reasoning else message.get("reasoning_content") or ""
+            if split_reasoning(message)[1] not in written or reasoning.strip("\n") not in written:
+                return True
+        return False
+
+    def tokenize(self, rows: list[tuple[Conversation, list[Draft]]]) -> list[list[Parts]]:
+        """Many rows with their drafts as ids, in one call of the tokenizer."""
+        encoded = iter(self.encoder.encode_parts([draft for _, drafts in rows for draft in drafts]))
         results = []
-        for drafts in rows:
-            examples = [next(encoded) for _ in drafts]
-            if len(drafts[0]) == 1:
+        for row, drafts in rows:
+            examples = [_parts(row.example)] if row.example else [next(encoded) for _ in drafts]
+            if row.text is not None:
                 examples = [self._document(examples[0][0])]
             elif self.options.learn == "all":
                 examples = _learn_all(examples)
@@ -170,10 +203,29 @@ class ChatFormat:
         ids = ids if ids[: len(start)] == start else start + ids
         return [ids[:1], ids[1:] if eos is None or ids[-1:] == [eos] else [*ids[1:], eos]]
 
+    def _from_bos(self, text: str) -> str:
+        """Without white space before a BOS of its own, which would hide it and so get it a second one."""
+        return bare if self.encoder.start_ids and (bare := text.lstrip()).startswith(self.tokenizer.bos_token) else text
+
+    def _through_eos(self, text: str) -> str:
+        """Without white space after an EOS of its own."""
+        return bare if (eos := self.tokenizer.eos_token) and (bare := text.rstrip()).endswith(eos) else text
+
+    def _without_ends(self, messages: list[Message]) -> list[Message]:
+        """Without a BOS or an EOS where the plain template writes one."""
+        bos, eos = self.tokenizer.bos_token if self.encoder.start_ids else "", self.tokenizer.eos_token or ""
+        first = messages[0] | {"content": self._from_bos(messages[0]["content"]).removeprefix(bos)}
+        return [
+            m | {"content": self._through_eos(m["content"]).removesuffix(eos)} if m["role"] == "assistant" else m
+            for m in (first, *messages[1:])
+        ]
+
     def _adapt(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
         if self.options.drop_reasoning:
             messages = [_without_reasoning(m) if m["role"] == "assistant" else m for m in messages]
-        if not self.is_plain:  # without a template, the data is the only place for special tokens
+        if self.is_plain:  # without a template, the data is the only place for special tokens
+            messages = self._without_ends(messages)
+        else:
             messages, tools = self.encoder.escape(messages), self.encoder.escape(tools)
         return [self.template.adapt(message) for message in messages], tools
 
@@ -185,7 +237,7 @@ class ChatFormat:
     def identity(self) -> str:
         """Everything that decides the ids."""
         tokenizer = self.tokenizer
-        settings = [tokenizer.chat_template, tokenizer.special_tokens_map, self.options.model_dump()]
+        settings = [tokenizer.chat_template, tokenizer.special_tokens_map, self.options.model_dump(), self.vocabulary]
         return json.dumps(settings, sort_keys=True, default=str) + self.encoder.definition
 
 
@@ -197,6 +249,11 @@ def _whole(text: str) -> str:
             f"it holds half of a character ({text[error.start]!a}), as in a cut emoji. Remove it."
         ) from None
     return text
+
+
+def _parts(example: Example) -> Parts:
+    runs = groupby(zip(example.input_ids, example.labels, strict=True), key=lambda pair: pair[1] == IGNORE)
+    return [[token for token, _ in run] for _, run in runs]
 
 
 def _without_reasoning(message: Message) -> Message:

@@ -27,6 +27,7 @@ FILES: dict[str, Any] = {
         ]
     ),
 }
+SUMMARY = "summary.json"
 
 
 class CorpusWriter(ExitStack):
@@ -49,7 +50,8 @@ class CorpusWriter(ExitStack):
             longest = max(longest, len(ids) - start)
         record = json.dumps([conversation.messages, conversation.tools, conversation.text]).encode()
         sizes = (self._examples, len(examples), len(ids), learned.count(1), longest, self._bytes, len(record))
-        row = array("q", (*sizes, conversation.prompt_key, short_hash(ids.tobytes() + learned)))
+        key = _given_prompt_key(conversation.example) if conversation.example else conversation.prompt_key
+        row = array("q", (*sizes, key, short_hash(ids.tobytes() + learned)))
         buffers: list[Any] = [ids, learned, bounds, record, row]
         for file, data in zip(self._files.values(), buffers, strict=True):
             file.write(data)
@@ -59,18 +61,25 @@ class CorpusWriter(ExitStack):
         self.rows += 1
 
 
+def _given_prompt_key(example: Example) -> int:
+    """Of the ids before the first label. A row that is learned whole is its own prompt, as plain text is."""
+    start = next(i for i, label in enumerate(example.labels) if label != IGNORE)
+    return short_hash(array("I", example.input_ids[: start if start > 1 else None]).tobytes())
+
+
 class Corpus:
     """Rows of examples. A row has one example, or several where the template rewrites earlier turns."""
 
-    def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object) -> None:
+        self._arrays, self._owner = arrays, owner
         self.indices = indices
         """Each row's position among all the rows that were prepared."""
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
+    def open(cls, folder: Path, owner: object = None) -> Self:
+        """`owner` is kept alive with the corpus and its views."""
         arrays = {name: np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()}
-        return cls(arrays, np.arange(len(arrays["rows"])))
+        return cls(arrays, np.arange(len(arrays["rows"])), owner)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -89,7 +98,8 @@ class Corpus:
     def conversation(self, index: int) -> Conversation:
         row = self._arrays["rows"][self.indices[index]]
         record = self._arrays["conversations"][row["offset"] : row["offset"] + row["size"]]
-        return Conversation(*json.loads(record.tobytes()))
+        messages, tools, text = json.loads(record.tobytes())
+        return Conversation(messages, tools, text, None if messages or text is not None else self[index][0])
 
     def _column(self, name: str) -> np.ndarray:
         return self._arrays["rows"][name][self.indices]
@@ -128,7 +138,7 @@ class Corpus:
         return int(np.isin(self.groups, other.groups).sum())
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Corpus":
-        return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)])
+        return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)], self._owner)
 
     def split(self, fraction: float, seed: int, max_rows: int | None = None) -> tuple["Corpus", "Corpus"]:
         """The rest, and about `fraction` of the rows drawn at random, with no prompt on both sides.

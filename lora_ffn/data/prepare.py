@@ -3,20 +3,21 @@
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Container, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from lora_ffn.config.data import DataOptions, FormatOptions, SourceOptions
-from lora_ffn.data.build import INVALID, Tally, build_corpus, count_rows
-from lora_ffn.data.cache import cached_folder
+from lora_ffn.data.build import INVALID, Summary, Tally, build_corpus, count_rows
+from lora_ffn.data.cache import cached_entry
 from lora_ffn.data.chat import ChatFormat, resolve_system
 from lora_ffn.data.conversation import Conversation
-from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.corpus import SUMMARY, Corpus
 from lora_ffn.data.shapes import check_columns, to_conversations
 from lora_ffn.data.sources import Source, find_sources
-from lora_ffn.data.values import InvalidRow
+from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 
 log = logging.getLogger(__name__)
@@ -32,29 +33,39 @@ class PreparedData:
     """No data was given, so these are the rows of the demo task."""
     left_out: dict[str, int]
     """The number of rows left out for each reason."""
+    unused_columns: list[str]
+    """Filled columns, and keys inside them, that nothing was taken from."""
     notices: list[str]
     """What the user must be told. Nothing here has been logged."""
     fingerprint: str
     """Of the tokens and the split."""
     format: FormatOptions
-    """Resolved, so that it can be stored and used anywhere with `tokenizer`."""
+    """Resolved, so that it can be stored and used anywhere with `tokenizer`. Includes a shared system prompt."""
     tokenizer: Any
     """A copy that carries the template trained with."""
 
 
 def prepare(
-    options: DataOptions, tokenizer: Any, *, context_length: int | None, rows: Any = None, eval_rows: Any = None
+    options: DataOptions,
+    tokenizer: Any,
+    *,
+    context_length: int | None,
+    vocabulary: Vocabulary | None = None,
+    rows: Any = None,
+    eval_rows: Any = None,
+    fingerprints: Container[str] = (),
 ) -> PreparedData:
     """Tokenize the data, or find it in the cache, and set the held-out rows aside.
 
-    `rows` and `eval_rows` stand in for the files: a `datasets.Dataset` or a list of dicts.
+    `rows` and `eval_rows` stand in for the files: a `datasets.Dataset` or a list of dicts. `fingerprints` are those
+    that the run or the study has recorded, if it exists already.
     """
     check_columns(options)
     limit = options.max_length or context_length
     if limit is not None and not 2 <= limit <= (context_length or limit):
         most = f" and at most the model's context length, {context_length:,}" if context_length else ""
         raise LoraFfnError(f"--max-length cannot be {limit:,}. It must be at least 2{most}.")
-    chat = ChatFormat(tokenizer, options)
+    chat = ChatFormat(tokenizer, options, vocabulary)
     demo = rows is None and not options.data
     sources = find_sources(options, rows)
     eval_sources = None
@@ -66,12 +77,21 @@ def prepare(
         # A folder of data often holds the evaluation file as well.
         sources = [source for source in sources if source.name not in {s.name for s in eval_sources}] or sources
 
-    all_rows, left_out, notices = _corpus(sources, chat, options, limit)
+    all_rows, summary = _corpus(sources, chat, options, limit)
+    left_out, unused, notices = summary.left_out, summary.unused_columns, summary.notices
+    remembered = chat.options.replace(system=chat.options.system or summary.system or None)
     train, held_out = all_rows, None
     if eval_sources:
-        held_out, eval_left_out, eval_notices = _corpus(eval_sources, chat, options, limit)
-        left_out |= {f"{reason} (evaluation data)": count for reason, count in eval_left_out.items()}
-        notices += eval_notices
+        # Evaluation rows get the shared system prompt as they get --system, unless the run began without that.
+        asked = chat if remembered.system == chat.options.system else ChatFormat(chat.tokenizer, remembered, vocabulary)
+        if fingerprints and asked is not chat:
+            with suppress(LoraFfnError):
+                bare, _ = _corpus(eval_sources, chat, options, limit)
+                asked = chat if _fingerprint(train, bare) in fingerprints else asked
+        held_out, summary = _corpus(eval_sources, asked, options, limit)
+        left_out |= {f"{reason} (evaluation data)": count for reason, count in summary.left_out.items()}
+        unused = sorted({*unused, *summary.unused_columns})
+        notices += [notice for notice in summary.notices if notice not in notices]
         if overlap := held_out.overlap(train):
             notices.append(
                 f"The prompts of {count_rows(overlap)} of the evaluation data are also trained on, "
@@ -84,23 +104,26 @@ def prepare(
         if held_out is None:
             notices.append("There are too few different prompts to hold any out. Pass --eval-data to evaluate.")
     notices += _format_notices(chat, all_rows)
+    fingerprint = _fingerprint(train, held_out)
+    return PreparedData(
+        train, held_out, all_rows, demo, left_out, unused, notices, fingerprint, remembered, chat.tokenizer
+    )
+
+
+def _fingerprint(train: Corpus, held_out: Corpus | None) -> str:
     digests = "".join(corpus.fingerprint for corpus in (train, held_out) if corpus is not None)
-    fingerprint = hashlib.sha256(digests.encode()).hexdigest()[:32]
-    return PreparedData(train, held_out, all_rows, demo, left_out, notices, fingerprint, chat.options, chat.tokenizer)
+    return hashlib.sha256(digests.encode()).hexdigest()[:32]
 
 
 def _corpus(
     sources: list[Source], chat: ChatFormat, options: SourceOptions, limit: int | None
-) -> tuple[Corpus, dict[str, int], list[str]]:
+) -> tuple[Corpus, Summary]:
     key = [chat.identity(), repr((limit, options.encoding, options.skip_invalid))]
     key += [part for source in sources for part in (source.name, source.digest())]
     build = partial(build_corpus, sources=sources, chat=chat, limit=limit, skip_invalid=options.skip_invalid)
-    folder = cached_folder(key, build)
-    try:
-        summary = json.loads((folder / "summary.json").read_bytes())
-        return Corpus.open(folder), summary["left_out"], _source_notices(sources) + summary["notices"]
-    except (OSError, ValueError) as error:
-        raise LoraFfnError(f"The token cache {folder} is damaged ({error}). Delete that folder.") from None
+    entry = cached_entry(key, build)
+    summary = Summary(**json.loads((entry.folder / SUMMARY).read_bytes()))
+    return Corpus.open(entry.folder, entry), replace(summary, notices=_source_notices(sources) + summary.notices)
 
 
 def _source_notices(sources: list[Source]) -> list[str]:
@@ -108,8 +131,9 @@ def _source_notices(sources: list[Source]) -> list[str]:
 
 
 def _format_notices(chat: ChatFormat, corpus: Corpus) -> list[str]:
-    if corpus.conversation(0).text is not None:
-        return ["Plain text is trained without the system prompt."] if chat.options.system else []
+    if not (first := corpus.conversation(0)).messages:
+        kind = "Pre-tokenized rows are" if first.example else "Plain text is"
+        return [f"{kind} trained without the system prompt."] if chat.options.system else []
     if chat.is_plain:
         return ["The model has no chat template, so each row is its prompt, its completion and EOS."]
     source = str(chat.tokenizer.chat_template)
@@ -132,14 +156,18 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
     sources = find_sources(options, rows)
     usable = False
     for place, fields in (row for source in sources for row in source.rows()):
-        try:
+        conversations = []
+        with tally.row(place):
             conversations = to_conversations(fields, resolved, need_replies=need_replies)
-        except InvalidRow as error:
-            tally.add(INVALID, f"{place}: {error}")
-            continue
-        if options.skip_invalid or not tally.counts:
+        for conversation in conversations if options.skip_invalid or not tally.counts[INVALID] else ():
+            if conversation.example and not need_replies:
+                raise LoraFfnError(
+                    f"{place} is pre-tokenized, so it has no prompt to answer. Pass the prompts as text or as chats. "
+                    "`lora-ffn eval --metrics loss` scores such rows."
+                )
+            tally.unused.update(conversation.unused)
             usable = True
-            yield from conversations
+            yield conversation
     if not options.skip_invalid:
         tally.refuse_invalid()
     if not usable:

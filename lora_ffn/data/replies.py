@@ -1,13 +1,21 @@
 """Where each reply stands in a rendered chat. Positions come from rendering, never from searching for the reply."""
 
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 from lora_ffn.data.conversation import Message, Tools
 from lora_ffn.data.template import END_THINK, THINK, Template, mark
 from lora_ffn.data.tokens import shared_length
-from lora_ffn.data.values import InvalidRow
+from lora_ffn.data.values import MAX_RENDERED_CHARACTERS, MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow
 
+# One example as text: context and learned text in turn, starting with context.
+Draft = list[str]
+
+MANY_REPLIES = 32  # past this, rendering all that precedes each reply costs too much
 _ATOM = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|.", re.DOTALL)  # a tag or a character
 _NO_ROOM = (
     "a reply has reasoning that the chat template would delete. If the model can think, pass --chat-template-kwargs "
@@ -20,6 +28,53 @@ def split_reasoning(message: Message) -> tuple[str, str]:
     inline, closed, answer = (message["content"] or "").rpartition(END_THINK)
     reasoning = message.get("reasoning_content") or inline.strip().removeprefix(THINK)
     return reasoning.strip(), answer.lstrip("\n") if closed else answer
+
+
+def draft_chat(template: Template, messages: list[Message], tools: Tools, turns: list[int]) -> list[Draft]:
+    """The replies at `turns`, as examples. A reply joins the previous example if its context continues that example."""
+    if len(turns) > MANY_REPLIES:
+        with suppress(InvalidRow):  # the template may refuse a shortened chat and yet take the real one
+            if draft := _appended(template, messages, tools, turns):
+                return [draft]
+    drafts: list[Draft] = []
+    written, rendered = "", 0
+    for turn in turns:
+        context, reply = context_and_reply(template, messages[:turn], messages[turn], tools)
+        if drafts and context.startswith(written):
+            drafts[-1] += [context[len(written) :], reply]
+        else:
+            drafts.append([context, reply])
+        written = context + reply
+        if len(written) > MAX_ROW_CHARACTERS:
+            raise InvalidRow(TOO_LARGE)
+        if (rendered := rendered + len(written)) > MAX_RENDERED_CHARACTERS:
+            raise InvalidRow(f"its replies' contexts add up to over {MAX_RENDERED_CHARACTERS:,} characters. Split it.")
+    return drafts
+
+
+def _appended(template: Template, messages: list[Message], tools: Tools, turns: list[int]) -> Draft | None:
+    """The chat as one example, in time linear in its length, or None unless the template only ever appends to it.
+
+    Each reply is rendered after the chat's opening and the previous reply alone. At each doubling, and at the end,
+    the text so far must be what the template makes of the real chat.
+    """
+    opening = messages[: turns[0]]
+    draft = list(context_and_reply(template, opening, messages[turns[0]], tools))
+    for count, (previous, turn) in enumerate(pairwise(turns), 2):
+        context, reply = context_and_reply(template, opening + messages[previous:turn], messages[turn], tools)
+        if not context.startswith(written := draft[0] + draft[-1]):
+            return None
+        draft += [context[len(written) :], reply]
+        if count.bit_count() == 1 or turn == turns[-1]:
+            context, reply = context_and_reply(template, messages[:turn], messages[turn], tools)
+            if (context, reply) != ("".join(draft[:-1]), draft[-1]) or len(context + reply) > MAX_ROW_CHARACTERS:
+                return None
+    return draft
+
+
+def contexts_and_replies(drafts: list[Draft]) -> Iterator[tuple[str, str]]:
+    """Each reply in order, with the context that is new since the last one of its example."""
+    return (pair for draft in drafts for pair in zip(draft[::2], draft[1::2], strict=False))
 
 
 def context_and_reply(template: Template, history: list[Message], message: Message, tools: Tools) -> tuple[str, str]:
@@ -86,9 +141,10 @@ def check_nothing_dropped(template: Template, messages: list[Message], tools: To
     if tools:
         tools = [_renamed(tool, mark("tools")) for tool in tools]
         expected[mark("tools")] = -1, 'the list of "tools"'
-    rendered = {turn: context_and_reply(template, marked[:turn], marked[turn], tools) for turn in turns}
+    rendered = list(contexts_and_replies(draft_chat(template, marked, tools, turns)))
     for word, (i, what) in expected.items():
-        if word not in (rendered[i][1] if i in rendered else rendered[min(t for t in turns if t > i)][0]):
+        context, reply = rendered[number := bisect_left(turns, i)]
+        if word not in (reply if turns[number] == i else context):
             where = f" (message {i + 1})" if i >= 0 else ""
             raise InvalidRow(
                 f"the chat template would drop {what}{where}. Remove it, or pass a --chat-template that prints it."

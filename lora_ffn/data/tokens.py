@@ -17,6 +17,8 @@ from lora_ffn.errors import LoraFfnError
 BREAK = "\ufdd0\ufdd1"
 # Data spells these out on purpose, to mean the token.
 MARKUP = re.compile(r"think|tool_call|tool_response", re.IGNORECASE)
+# Characters of earlier text that a part is tokenized after, where no special token cuts that text short.
+LONGEST_LEAD = 2_000
 
 
 def _any_of(spellings: Iterable[str]) -> str:
@@ -104,7 +106,7 @@ class Encoder:
             cut = self._cuts.split(part)
             pieces = [lead + cut[0], *map(str.__add__, cut[1::2], cut[2::2])]
             plan.append((lead, pieces))
-            lead = pieces[-1]
+            lead = pieces[-1][-LONGEST_LEAD:] if lead and len(pieces) == 1 else pieces[-1]
         return plan
 
     def _apart(self, text: str) -> list[int]:

@@ -40,6 +40,10 @@ class StudyRecord:
     def template_dates(self) -> dict[str, str | None]:
         return {name: facts.get(flag("template_date")) for name, facts in self.variants.items()}
 
+    @property
+    def data_fingerprints(self) -> list[str]:
+        return [facts["the data's fingerprint"] for facts in self.variants.values()]
+
 
 def locate(config: StudyConfig) -> tuple[Path, StudyRecord | None]:
     """The study's folder, and its record if the study is resumed. Nothing is written."""

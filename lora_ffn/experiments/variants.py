@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -51,8 +52,9 @@ def plan_variants(
     world: World,
     notify: bool,
     dates: dict[str, str | None] | None = None,
+    fingerprints: Container[str] = (),
 ) -> list[Variant]:
-    """Variants that read the data in the same way share its tokens. `dates` are a resumed study's template dates."""
+    """Variants that read the data alike share its tokens. `dates` and `fingerprints` are a resumed study's."""
     split_seed = first_seed if study.split_seed is None else study.split_seed
     base = TrainConfig.part_of(
         study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False
@@ -62,7 +64,7 @@ def plan_variants(
     def plan(config: TrainConfig) -> Job:
         key = key_of(config, DataOptions) + f"{config.model}@{config.revision}"
         rows = prepared.get(key, given.rows)
-        job = plan_job(config, world, **vars(given) | {"rows": rows})
+        job = plan_job(config, world, **vars(given) | {"rows": rows}, fingerprints=fingerprints)
         prepared[key] = job.data
         return job
 
@@ -136,7 +138,9 @@ def scoring_fingerprint(variant: Variant, by_tokens: bool) -> str:
         conversation = rows.conversation(row)
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
         labels = [[label for label in example.labels if label >= 0] for example in rows[row]]
-        digest.update(json.dumps(labels if by_tokens else [conversation.text, replies]).encode())
+        digest.update(
+            json.dumps(labels if by_tokens or conversation.example else [conversation.text, replies]).encode()
+        )
     return digest.hexdigest()[:16]
 
 

@@ -54,14 +54,15 @@ def generate(
         conversations = [Conversation(messages=[{"role": "user", "content": text}]) for text in config.prompt]
     else:
         conversations = list(read_conversations(data_options(found, config, rows), rows, need_replies=False))
-    chat = ChatFormat(found.tokenizer, found.format)
+    chat = ChatFormat(found.tokenizer, found.format, found.vocabulary)
+    stop_ids = chat.stop_ids
     prompts = [_prompt(chat, conversation, config.raw) for conversation in conversations]
 
     with opened(found, model) as loaded:
         outputs = complete(
             loaded.model,
             [ids for _, ids in prompts],
-            chat.stop_ids,
+            stop_ids,
             max_new_tokens=config.max_new_tokens,
             sampling=config,
             batch_size=config.batch_size,
@@ -84,7 +85,7 @@ def _prompt(chat: ChatFormat, conversation: Conversation, raw: bool) -> tuple[st
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
     text = last_text(messages)
-    return text, chat.tokenizer(text)["input_ids"] if raw else chat.prompt_ids(messages, conversation.tools)
+    return text, chat.raw_ids(text) if raw else chat.prompt_ids(messages, conversation.tools)
 
 
 def stream_reply(loaded: Loaded, messages: list[dict[str, Any]], config: ChatConfig, show: Callable[[str], Any]) -> str:

@@ -18,12 +18,14 @@ from lora_ffn.config.data import FormatOptions
 from lora_ffn.config.inference import BaseOptions, TargetOptions
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.adapters import attach, snapshot
 from lora_ffn.model.identity import is_another_base, report_other_base
-from lora_ffn.model.load import check_one_device, context_length, load_config, load_model, load_tokenizer
+from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_model, load_tokenizer
 from lora_ffn.model.names import renamed
 from lora_ffn.model.saved import WEIGHTS
+from lora_ffn.model.tokens import vocabulary_of
 from lora_ffn.runs import RunRecord, is_run, read_run
 
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
@@ -52,6 +54,7 @@ class Target:
     """The model's context length."""
     base_named: bool
     """The caller chose the base, by name or as a loaded model."""
+    vocabulary: Vocabulary
 
 
 @dataclass(frozen=True)
@@ -147,10 +150,13 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             remembered = json.loads(Path(name, FORMAT_FILE).read_bytes())
     else:
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
-    context = context_length(load_config(base) if model is None else model.config)
+    structure = empty_model(base) if model is None else model
+    context = context_length(structure.config)
     named = model is not None or bool(options.model or options.revision)
     tokenizer = tokenizer or load_tokenizer(base)
-    return Target(base, adapter, record, tokenizer, _format(remembered, options), context, named)
+    return Target(
+        base, adapter, record, tokenizer, _format(remembered, options), context, named, vocabulary_of(structure)
+    )
 
 
 def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
@@ -170,7 +176,7 @@ def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions
 @contextmanager
 def opened(target: Target, model: Any = None) -> Iterator[Loaded]:
     """The target with its weights. A caller's `model` is left as it was found."""
-    chat = ChatFormat(target.tokenizer, target.format)
+    chat = ChatFormat(target.tokenizer, target.format, target.vocabulary)
     model = model.model if isinstance(model, Loaded) else model
     own = model is None
     model = load_model(target.base) if own else model

@@ -1,6 +1,7 @@
 """How to read the rows that a run is asked about."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from lora_ffn.config.data import DataOptions, SourceOptions
@@ -11,6 +12,14 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.load import Target
 
 _COLUMNS = ("prompt_column", "prompt_template", "completion_column", "text_column")
+_FROM_PYTHON = (
+    "This run's rows came from Python, and it keeps no copy of them. Pass the rows to score: data= from Python, or "
+    "a file as --data."
+)
+_CHANGED = (
+    "Cannot rebuild the run's held-out rows: its data has changed or came from Python, or the format options "
+    "differ from the run's. Pass --data."
+)
 
 log = logging.getLogger(__name__)
 
@@ -22,25 +31,27 @@ def rows_or_paths(data: Any, options: dict[str, Any]) -> tuple[Any, dict[str, An
 
 def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus, dict[str, int]]:
     """The rows that were given, or else the run's held-out rows, and the count of those left out by reason."""
+    read = partial(prepare, tokenizer=target.tokenizer, context_length=target.context, vocabulary=target.vocabulary)
     if config.data or rows is not None:
-        options = data_options(target, config, rows)
-        prepared = prepare(options, target.tokenizer, context_length=target.context, rows=rows)
+        prepared = read(data_options(target, config, rows), rows=rows)
         for notice in prepared.notices:
             log.warning("%s", notice)
         return prepared.train, prepared.left_out
-    if target.record is None:
+    if (record := target.record) is None:
         raise LoraFfnError("There are no rows. Pass --data.")
-    trained = {name: value for name, value in target.record.settings.items() if name in DataOptions.model_fields}
-    trained |= target.format.model_dump()
+    trained = {name: value for name, value in record.settings.items() if name in DataOptions.model_fields}
+    options = DataOptions(**trained | target.format.model_dump())
+    if options.system == record.format.get("system") and not (trained.get("system") or trained.get("system_file")):
+        options = options.replace(system=None)  # it came from the rows, and is found there again
+    # A run without files had the demo or rows from Python. A checkpoint has no results to say which.
+    from_python = not options.data and not record.results.get("demo")
     try:
-        prepared = prepare(DataOptions(**trained), target.tokenizer, context_length=target.context)
+        prepared = read(options, fingerprints=[record.data_fingerprint])
     except LoraFfnError as error:
-        raise LoraFfnError(f"Cannot read the run's held-out rows again, so pass --data. {error}") from None
-    if prepared.fingerprint != target.record.data_fingerprint:
-        raise LoraFfnError(
-            "Cannot rebuild the run's held-out rows: its data has changed or came from Python, or the format options "
-            "differ from the run's. Pass --data."
-        )
+        problem = _FROM_PYTHON if from_python else f"Cannot read the run's held-out rows again, so pass --data. {error}"
+        raise LoraFfnError(problem) from None
+    if prepared.fingerprint != record.data_fingerprint:
+        raise LoraFfnError(_FROM_PYTHON if from_python else _CHANGED)
     if prepared.held_out is None:
         raise LoraFfnError("This run held out no rows. Pass --data.")
     return prepared.held_out, {}

@@ -147,6 +147,8 @@ def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], pro
 
 def _asked(conversation: Conversation) -> str:
     """What rows must share to count as one draw in a confidence interval."""
+    if conversation.example:
+        return str(conversation.example.input_ids)
     return conversation.text or json.dumps([m for m in conversation.messages if m["role"] != "assistant"])
 
 
@@ -157,6 +159,8 @@ def _opening(conversation: Conversation) -> str:
 def check_replies(conversations: list[Conversation]) -> None:
     if any(conversation.text is not None for conversation in conversations):
         raise LoraFfnError("Plain text has no replies to compare with. Score it with --metrics loss.")
+    if any(conversation.example for conversation in conversations):
+        raise LoraFfnError("Pre-tokenized rows have no replies to compare with. Score them with --metrics loss.")
 
 
 def _tasks(chat: ChatFormat, corpus: Corpus, drawn: list[Conversation], units: list[int]) -> list[_Task]:

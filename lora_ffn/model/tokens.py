@@ -1,4 +1,4 @@
-"""Refuse to teach a special token that the base model never learned.
+"""Which tokens a model has. Refuse to teach a special token that the base model never learned.
 
 Training pushes the output rows of all unseen tokens the same way, so they end up nearly equal. The head is frozen,
 so no adapter can then make one of them likelier than its twins: a model whose end-of-turn token is among them
@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 
 # As a share of a typical row's distance from the mean row. <|im_end|> is 0.02 from its nearest twin in SmolLM2-135M,
@@ -25,25 +26,32 @@ TRIALS = 4  # examples in which a suspect token gets its chance
 CHUNK = 4096  # rows of the head held in float32 at a time
 
 
+def vocabulary_of(model: Any) -> Vocabulary:
+    """The model may be an empty one."""
+    rows = model.get_input_embeddings().weight.shape[0]
+    return Vocabulary(rows, getattr(model.get_output_embeddings(), "out_features", rows))
+
+
+def learned_special_tokens(tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> list[int]:
+    special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
+    return sorted(special & {token for example in islice(examples, SAMPLE) for token in _produced(example)})
+
+
+def twins(head: Tensor, tokens: list[int]) -> dict[int, int]:
+    """Those of `tokens` whose row of the head nearly equals another, each with that other."""
+    if not tokens or not head.is_floating_point():
+        return {}
+    nearest = zip(tokens, *_nearest_rows(head, tokens), strict=True)
+    return {token: twin for token, distance, twin in nearest if distance < TWIN_DISTANCE}
+
+
 @torch.no_grad()
 def check_special_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> None:
     """Refuse a learned special token that has a twin in the head, unless the model shows that it tells them apart."""
     sample = sorted(islice(examples, SAMPLE), key=lambda example: len(example.input_ids))
-    largest = max((max(example.input_ids) for example in sample), default=0)
-    if largest >= model.get_input_embeddings().num_embeddings:
-        raise LoraFfnError(
-            f"The tokenizer has a token, {tokenizer.convert_ids_to_tokens(largest)}, for which the model has no "
-            "embedding. Use the tokenizer and the chat template that belong to the model."
-        )
-
-    special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
-    tokens = sorted(special & {token for example in sample for token in _produced(example)})
-    head = model.get_output_embeddings().weight
-    if not tokens or not head.is_floating_point():
-        return
-    for token, distance, twin in zip(tokens, *_nearest_rows(head, tokens), strict=True):
+    for token, twin in twins(model.get_output_embeddings().weight, learned_special_tokens(tokenizer, sample)).items():
         trials = islice((example for example in sample if token in _produced(example)), TRIALS)
-        if distance < TWIN_DISTANCE and all(_margin(model, example, token, twin) < MARGIN for example in trials):
+        if all(_margin(model, example, token, twin) < MARGIN for example in trials):
             raise LoraFfnError(
                 f"The replies hold {tokenizer.convert_ids_to_tokens(token)}, a token that "
                 f"{model.name_or_path or 'this model'} was never trained on, and adapters cannot teach it. "

@@ -1,6 +1,6 @@
-"""What a data set would teach, from the tokenizer alone."""
+"""What a data set would teach, and whether `train` would take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -11,14 +11,18 @@ from rich.table import Table
 from rich.text import Text
 
 from lora_ffn.config.train import TrainConfig
-from lora_ffn.data.build import count_rows
+from lora_ffn.data.build import count_rows, quoted
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.data.tree import tree_size
 from lora_ffn.data.values import printable
-from lora_ffn.model.load import context_length, load_config, load_tokenizer
-from lora_ffn.training.arguments import split_arguments
+from lora_ffn.model.hardware import default_device
+from lora_ffn.training.arguments import place, split_arguments
+from lora_ffn.training.job import plan_job
+from lora_ffn.training.token_check import check_tokens
+from lora_ffn.training.trackers import check_installed
+from lora_ffn.training.world import World
 
 BINS = 8
 SAMPLED_STEPS = 50
@@ -65,6 +69,7 @@ class DataPreview:
             "Tokens": f"{tokens:,} to train on, {learned:,} of them learned ({learned / tokens:.0%}); "
             f"the longest example has {train.longest:,}",
             "Left out": ", ".join(f"{count:,} {reason}" for reason, count in data.left_out.items()) or "none",
+            "Unused columns": quoted(data.unused_columns) or "none",
             "Duplicates": count_rows(self.duplicates),
             "Overlap": f"{count_rows(self.overlap)} held out with a prompt that is also trained on",
             "Prefix sharing": f"saves {self.shared:.0%} of the tokens at {count_rows(self.batch_size)} a step",
@@ -81,23 +86,29 @@ def preview_data(
     examples: int = 2,
     **options: Any,
 ) -> DataPreview:
-    """Prepare the data as `finetune` would with the same arguments, and describe it. No weights are loaded.
+    """Prepare the data as `finetune` would with the same arguments, refuse what it would, and describe it.
 
-    `examples` is the number of rows to spell out. Given only a `tokenizer`, no model limits the length.
+    `examples` is the number of rows to spell out. Given only a `tokenizer`, there is no model to check against.
+    Whether the run fits this machine's memory is not checked, since it may be meant for another.
     """
     named, loaded, rows, eval_rows = split_arguments(model, tokenizer, data, eval_data)
     config = (config or TrainConfig()).replace(**named, **options)
-    if loaded:
-        limit = context_length(loaded.config)
+    check_installed(config.report_to)
+    if tokenizer is None or "model" in config.model_fields_set:
+        world = place(World(default_device()), loaded)
+        job = plan_job(
+            config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows, check_memory=False
+        )
+        prepared = replace(job.data, notices=job.data.notices + check_tokens(job, loaded))
     else:
-        limit = context_length(load_config(config)) if tokenizer is None or "model" in config.model_fields_set else None
-    tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
-    prepared = prepare(config, tokenizer, context_length=limit, rows=rows, eval_rows=eval_rows)
+        prepared = prepare(config, tokenizer, context_length=None, rows=rows, eval_rows=eval_rows)
     everything = prepared.all_rows
     return DataPreview(
         data=prepared,
         examples=[
-            _runs(example, tokenizer) for i in range(min(examples, len(everything))) for example in everything[i]
+            _runs(example, prepared.tokenizer)
+            for i in range(min(examples, len(everything)))
+            for example in everything[i]
         ],
         histogram=_histogram(everything.tokens),
         duplicates=everything.duplicates,

@@ -16,6 +16,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from rich.text import Text
 from transformers import logging as transformers_logging
 
+from lora_ffn.data.build import quoted
 from lora_ffn.data.values import printable
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step
@@ -61,6 +62,8 @@ class Display:
                 f"({plan.trainable / plan.total_parameters:.2%} of the model)",
                 "Data": source or "rows from Python",
                 "Rows": ", ".join(rows),
+                **({"Unused": quoted(data.unused_columns)} if data.unused_columns else {}),
+                **({"System": _shortened(data.format.system)} if data.format.system else {}),
                 "Tokens": f"{int(data.train.tokens.sum()):,} an epoch, at most {data.train.longest:,} an example",
                 "Steps": f"{schedule.steps:,} of up to {config.batch_size} rows, "
                 f"{_count(round(schedule.steps / schedule.steps_per_epoch, 2), 'epoch')}",

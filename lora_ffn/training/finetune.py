@@ -59,7 +59,10 @@ def finetune(
         folder = world.from_main(lambda: stack.enter_context(claimed(asked)))
         earlier = world.from_main(lambda: read_run(folder) if asked.resume and is_run(folder) else None)
         config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
-        job = plan_job(config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows)
+        known = [earlier.data_fingerprint] if earlier else []
+        job = plan_job(
+            config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows, fingerprints=known
+        )
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:

@@ -1,8 +1,9 @@
 """From options to a trainer: first all that can be checked without weights, then the model and its adapters."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from lora_ffn.config.base import flag
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.example import Example
 from lora_ffn.data.prepare import PreparedData, prepare
+from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model import identity
@@ -32,7 +35,7 @@ from lora_ffn.model.load import (
 )
 from lora_ffn.model.names import whole_model
 from lora_ffn.model.plan import AdapterPlan, plan_adapters
-from lora_ffn.model.tokens import SAMPLE, check_special_tokens
+from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
 from lora_ffn.runs import RunRecord
 from lora_ffn.training.loop import Trainer, seeded
 from lora_ffn.training.schedule import Schedule
@@ -52,6 +55,7 @@ class Job:
     data: PreparedData
     plan: AdapterPlan
     world: World
+    vocabulary: Vocabulary
     in_memory: bool = False
     """The caller loaded the model."""
     whole: PreTrainedModel | None = None
@@ -61,9 +65,14 @@ class Job:
     def schedule(self) -> Schedule:
         return Schedule(self.config, len(self.data.train))
 
-    @property
+    @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.data.tokenizer, self.data.format)
+        return ChatFormat(self.data.tokenizer, self.data.format, self.vocabulary)
+
+    def sample(self) -> Iterator[Example]:
+        """Examples from all over the training rows."""
+        corpus = self.data.train
+        return (example for row in range(0, len(corpus), max(1, len(corpus) // SAMPLE)) for example in corpus[row])
 
     def record(self, trainer: Trainer | None = None, base: identity.Identity | None = None) -> RunRecord:
         """The run's record, without results. The trainer adds its engine's choices, and `base` its weights' hashes."""
@@ -80,6 +89,8 @@ class Job:
             versions={library: version(library) for library in LIBRARIES},
             data_fingerprint=self.data.fingerprint,
             schedule={"rows": schedule.row_count, "steps": schedule.steps, "warmup_steps": schedule.warmup_steps},
+            left_out=self.data.left_out,
+            unused_columns=self.data.unused_columns,
         )
 
 
@@ -91,8 +102,13 @@ def plan_job(
     tokenizer: PreTrainedTokenizerBase | None = None,
     rows: Any = None,
     eval_rows: Any = None,
+    fingerprints: Container[str] = (),
+    check_memory: bool = True,
 ) -> Job:
-    """Prepare the data and refuse whatever cannot work. `model` is a loaded one; `rows` may be `PreparedData`."""
+    """Prepare the data and refuse whatever cannot work. `model` is a loaded one; `rows` may be `PreparedData`.
+
+    `fingerprints` are those of the data in a run or a study that is resumed.
+    """
     if config.patience and not config.eval_every:
         raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
     structure = model or empty_model(config)
@@ -115,19 +131,29 @@ def plan_job(
     revision = config.revision if model else _commit(config)
     config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
 
-    data = rows
+    data, vocabulary = rows, vocabulary_of(structure)
     if not isinstance(data, PreparedData):
         tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
         limit = context_length(structure.config)
-        data = prepare(config, tokenizer, context_length=limit, rows=rows, eval_rows=eval_rows)
+        data = prepare(
+            config,
+            tokenizer,
+            context_length=limit,
+            vocabulary=vocabulary,
+            rows=rows,
+            eval_rows=eval_rows,
+            fingerprints=fingerprints,
+        )
     config = config.replace(template_date=data.format.template_date)
     if config.eval_every and not data.held_out:
         raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
-    if model is None:
+    if model is None and check_memory:
         longest = max(data.train.longest, data.held_out.longest if data.held_out else 0)
         shards = world.size if shard else 1
         check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
-    return Job(config, data, plan, world, model is not None, whole_model(structure, config.model, revision))
+    job = Job(config, data, plan, world, vocabulary, model is not None, whole_model(structure, config.model, revision))
+    _ = job.chat.stop_ids  # refuses one that the model cannot write
+    return job
 
 
 def load_base(job: Job) -> PreTrainedModel:
@@ -139,8 +165,7 @@ def load_base(job: Job) -> PreTrainedModel:
 def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, RunRecord]]:
     """A trainer at step 0 and its run's record. Unless it is sharded, `base` is left as it was found."""
     config, corpus, world = job.config, job.data.train, job.world
-    rows = range(0, len(corpus), max(1, len(corpus) // SAMPLE))
-    check_special_tokens(base, job.data.tokenizer, (example for row in rows for example in corpus[row]))
+    check_special_tokens(base, job.data.tokenizer, job.sample())
     weights = identity.identify(base, config, job.in_memory, job.whole)
     _check_agreement(job, weights["values"] or weights["fingerprint"])
     identity.check_init_adapter(config.init_adapter, base, None if job.in_memory else config)

@@ -114,3 +114,26 @@ def test_reasoning_is_refused_or_dropped_on_request_where_the_template_has_no_pl
     with pytest.raises(LoraFfnError, match=r"row 1: .*--drop-reasoning"):
         prepared(rows)
     assert learned(prepared(rows, drop_reasoning=True)) == ["a<|im_end|>"]
+
+
+@pytest.mark.parametrize("text", ["a b", "<s>a b<|im_end|>", " \n<s>a b<|im_end|>\n", "a b<|im_end|> \n\n"])
+def test_formatted_text_has_one_bos_and_one_eos(text):
+    tokenizer = merging_tokenizer()
+    ((example,),) = prepared([{"text": text}], tokenizer).train
+    assert tokenizer.decode(example.input_ids) == "<s>a b<|im_end|>"
+
+
+def test_a_base_models_formatted_prompt_and_completion_have_one_bos_and_one_eos():
+    tokenizer = merging_tokenizer(template=None)
+    data = prepared([{"prompt": "\n<s>a b", "completion": " c<|im_end|>\n"}], tokenizer)
+    assert learned_runs(tokenizer, data.train[0]) == [("<s>a b", " c<|im_end|>")]
+    chat = ChatFormat(tokenizer)
+    assert chat.raw_ids("\n<s>a b") == chat.raw_ids("a b") == tokenizer("a b")["input_ids"]
+
+
+@pytest.mark.parametrize(("change", "count"), [("trim", "2 rows"), ("replace('7', '8')", "1 row")])
+def test_replies_that_the_template_changes_are_counted(change, count):
+    rows = [{"prompt": " q ", "completion": reply} for reply in ("a <|im_end|>", "  7", "b\n")]
+    (_, notice) = prepared(rows, chat_template=CHATML.replace("m.content", f"m.content | {change}")).notices
+    assert notice.startswith(f"{count} with a reply that the chat template trims") and notice.endswith("row 2")
+    assert len(prepared(rows).notices) == 1

@@ -4,9 +4,11 @@ import shutil
 import pytest
 
 from lora_ffn.cli import main
+from lora_ffn.errors import LoraFfnError
 from lora_ffn.reports.preview import preview_data
+from lora_ffn.training import token_check
 from tests.data.rows import assistant, user, write_jsonl
-from tests.tiny import tiny_tokenizer
+from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
 
 @pytest.fixture
@@ -39,3 +41,31 @@ def test_duplicates_overlap_and_sharing_are_counted():
     preview = preview_data(tokenizer=tiny_tokenizer(), data=[row] * 4, eval_data=[row, other], batch_size=4)
     assert (preview.duplicates, preview.overlap, preview.shared) == (3, 1, 0.75)
     assert preview.histogram == [(22, 22, 4)]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"patience": 2}, "--eval-every"), ({"budget": 1}, "too small"), ({"eval_every": 1}, "held-out rows")],
+)
+def test_options_that_training_refuses_are_refused(weightless, options, message):
+    with pytest.raises(LoraFfnError, match=message):
+        preview_data(model=weightless, data=[{"prompt": "q", "completion": "a"}], **options)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_an_untrained_stop_token_is_refused_and_only_that_loads_the_model(weightless, monkeypatch, tied):
+    rows, model = [{"prompt": "q", "completion": "a"}], tiny_model(tie_word_embeddings=tied)
+    model.save_pretrained(weightless)
+    with monkeypatch.context() as patch:
+        patch.delattr(token_check, "load_model")
+        assert len(preview_data(model=weightless, data=rows, chat_template=CHATML).data.train) == 1
+    model.lm_head.weight.data[2] = model.lm_head.weight.data[0] * 1.01
+    model.save_pretrained(weightless)
+    with pytest.raises(LoraFfnError, match=r"<\|im_end\|>.*never trained"):
+        preview_data(model=weightless, data=rows)
+
+
+def test_a_check_that_needs_missing_weights_is_named(weightless):
+    options = {"model": weightless, "data": [{"prompt": "q", "completion": "a"}], "eval_fraction": 0}
+    assert preview_data(**options).data.notices == []
+    assert preview_data(**options, chat_template=CHATML).data.notices[0].startswith("Not checked")

@@ -38,14 +38,6 @@ def test_a_near_twin_that_the_model_tells_apart_is_accepted():
     check_special_tokens(model, tiny_tokenizer(), [CHAT])
 
 
-def test_a_token_beyond_the_embedding_is_refused_and_nothing_is_resized():
-    tokenizer, model = tiny_tokenizer(), tiny_model(vocab_size=259)
-    tokenizer.add_tokens(["<new>"])
-    with pytest.raises(LoraFfnError, match=r"<new>.*no embedding"):
-        check_special_tokens(model, tokenizer, [Example([50, 259], [IGNORE, 259])])
-    assert model.get_input_embeddings().num_embeddings == 259
-
-
 @pytest.mark.slow
 def test_smollm2_base_is_refused_with_the_instruct_template_and_the_instruct_model_is_not():
     base, instruct = (ModelOptions(model=f"HuggingFaceTB/SmolLM2-135M{end}") for end in ("", "-Instruct"))
