@@ -2,9 +2,11 @@
 
 A package imports only from those above it:
 
-    config, strategies, formulas, runs, cards, errors    options, names and the run record; no torch
+    config, strategies, formulas, runs, errors    options, names and the run record; no torch
+    storage, integrity    atomic writes and locks; damaged files are named
     data          files -> conversations -> token ids and labels -> prefix trees
     model         find the FFN, load a checkpoint, attach adapters
+    inputs, cards    no output replaces an input; the model card
     engine        examples -> summed loss and gradients, plain and fast; memory estimates
     inference     generate, score, merge, export
     training      the loop, checkpoints, the log

@@ -10,11 +10,12 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from lora_ffn.config.history import with_old_defaults
 from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.experiments.folder import STUDY, check_same_base, claimed, describe, locate
+from lora_ffn.experiments.folder import STUDY, begin_study, check_same_base, claimed_study, describe, read_study
 from lora_ffn.experiments.inspection import Inspection, measure
 from lora_ffn.experiments.progress import Progress
 from lora_ffn.experiments.results import StudyResult, caveats, collect
@@ -22,10 +23,13 @@ from lora_ffn.experiments.runner import base_loader, run_trials
 from lora_ffn.experiments.trials import Bench
 from lora_ffn.experiments.variants import Given, plan_variants
 from lora_ffn.inference.load import settled
+from lora_ffn.inference.outputs import check_file
 from lora_ffn.inference.rows import rows_or_paths
 from lora_ffn.inference.score import Metric, check_replies, requested_metrics
 from lora_ffn.reports.activations import draw_activity
 from lora_ffn.reports.study import show_study, write_study
+from lora_ffn.runs import is_run, read_run
+from lora_ffn.storage import new_path
 from lora_ffn.training.arguments import place, split_arguments
 from lora_ffn.training.display import Display
 from lora_ffn.training.world import World, join_world
@@ -51,23 +55,26 @@ def compare(
     given = Given(loaded, tokenizer, rows, eval_rows)
     options |= paths
     stated = config.model_dump(include=set(StudyConfig.model_fields), exclude_unset=True) if config else {}
-    config = StudyConfig(**stated | options)
-    # The first decides. The loss costs little, so it is always among them.
-    named = requested_metrics(config.metrics if metrics is None else metrics, config.extract) | {"loss": "loss"}
+    asked = StudyConfig(**stated | options).read_from(config.config_file if config else None)
     world = place(join_world(), loaded)
 
-    folder, earlier = world.from_main(partial(locate, config))
-    first_seed = earlier.first_seed if earlier else config.all_seeds[0]
-    dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
-    variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
-    if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
-        check_replies([variants[0].scoring.conversation(row) for row in range(len(variants[0].scoring))])
-    record = describe(config, variants, list(named), first_seed, earlier)
-    progress = Progress(Display(quiet or not world.is_main), folder, variants, record, config.all_seeds, world.size)
-    progress.plan(list(named))
-
     with ExitStack() as stack:
-        world.from_main(lambda: stack.enter_context(claimed(folder, config, record)))
+        folder = world.from_main(lambda: stack.enter_context(claimed_study(asked)))
+        earlier = world.from_main(lambda: read_study(folder) if asked.resume else None)
+        config = with_old_defaults(asked, earlier.settings) if earlier else asked
+        # The first decides. The loss costs little, so it is always among them.
+        named = requested_metrics(config.metrics if metrics is None else metrics, config.extract) | {"loss": "loss"}
+        first_seed = earlier.first_seed if earlier else config.all_seeds[0]
+        dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
+        variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
+        if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
+            check_replies([variants[0].scoring.conversation(row) for row in range(len(variants[0].scoring))])
+        record = describe(config, variants, list(named), first_seed, earlier)
+        display = Display(quiet or not world.is_main)
+        progress = Progress(display, folder, variants, record, config.all_seeds, world.size)
+        progress.plan(list(named))
+
+        world.from_main(partial(begin_study, folder, config, variants, record))
         if not all(world.gather((folder / STUDY).exists())):
             raise LoraFfnError(f"Not every process can see {folder}. Put --output on a file system that they share.")
         bench = Bench(
@@ -108,10 +115,11 @@ def inspect(
     picture = Path(config.output).expanduser() if config.output else None
     if picture and picture.suffix.lower() != ".png":
         raise LoraFfnError(f"--output names the picture, so it must end in .png, and {picture} does not.")
-    if picture and picture.exists() and not config.overwrite:
-        raise LoraFfnError(f"{picture} already exists. Pass --overwrite to replace it, or choose another --output.")
+    if picture:
+        run = read_run(config.target) if config.target and is_run(config.target) else getattr(model, "record", None)
+        check_file(picture, "--output", config, run, overwrite=config.overwrite)
     result = replace(measure(config, model, tokenizer, rows), picture=picture)
     if picture:
-        picture.parent.mkdir(parents=True, exist_ok=True)
-        draw_activity(result, picture)
+        with new_path(picture, overwrite=config.overwrite) as draft:
+            draw_activity(result, draft)
     return result

@@ -18,7 +18,7 @@ COMMANDS = {
     "generate": "Answer a prompt, or a file of them.",
     "chat": "Talk to a run or a model.",
     "merge": "Write a standalone model with the adapter folded in.",
-    "export": "Write the adapter for llama.cpp and Ollama, or for the hub.",
+    "export": "Write the adapter for llama.cpp, or for the hub.",
     "compare": "Measure which strategy your data needs.",
     "inspect": "Show what each layer's feed-forward block does on your data.",
 }

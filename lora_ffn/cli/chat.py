@@ -4,8 +4,8 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
+from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import ChatConfig
 from lora_ffn.errors import LoraFfnError
 
@@ -34,7 +34,11 @@ def run(command: Command) -> None:
 
     loaded = load(command)
     interactive = sys.stdin.isatty() and not command.as_json
-    show = (lambda text: None) if command.as_json else partial(print, end="", flush=True)
+
+    def show(text: str) -> None:
+        if not command.as_json:
+            print(without_codes(text), end="", flush=True)
+
     history: list[dict[str, str]] = []
     for line in _lines(interactive):
         if line.strip() == "/clear":
@@ -46,7 +50,8 @@ def run(command: Command) -> None:
         except (KeyboardInterrupt, LoraFfnError) as error:
             if not interactive:
                 raise
-            print(f"\n{str(error) or 'Stopped.'} That turn is forgotten; /clear forgets them all.", file=sys.stderr)
+            problem = without_codes(str(error)) or "Stopped."
+            print(f"\n{problem} That turn is forgotten; /clear forgets them all.", file=sys.stderr)
             continue
         history = [*asked, {"role": "assistant", "content": reply}]
         print(json.dumps({"prompt": line, "completion": reply}) if command.as_json else "", flush=True)

@@ -2,6 +2,7 @@
 
 import json
 
+from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import EvalConfig
 
 
@@ -24,4 +25,4 @@ def run(command: Command) -> None:
         print(json.dumps(result.summary()))
     else:
         Console().print(scores_table(result))
-        print(*scores_notes(result), sep="\n")
+        print(*map(without_codes, scores_notes(result)), sep="\n")

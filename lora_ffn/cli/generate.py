@@ -2,6 +2,7 @@
 
 import json
 
+from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import GenerateConfig
 
 
@@ -24,6 +25,6 @@ def run(command: Command) -> None:
     elif command.output:
         print(f"Wrote {len(replies):,} replies to {command.output}.")
     elif len(replies) == 1:
-        print(replies[0].completion)
+        print(without_codes(replies[0].completion))
     else:
-        print("\n\n".join(f"> {reply.prompt}\n{reply.completion}" for reply in replies))
+        print(without_codes("\n\n".join(f"> {reply.prompt}\n{reply.completion}" for reply in replies)))

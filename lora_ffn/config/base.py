@@ -1,5 +1,6 @@
 """What all option classes share: validation with readable errors, and YAML files."""
 
+from functools import cached_property
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Self, get_args, get_origin
@@ -68,9 +69,18 @@ class Options(BaseModel):
                 message = f'{flag(name)} cannot be "{problem["input"]}". {problem["msg"]}.'
             raise LoraFfnError(message) from None
 
+    @cached_property  # so that, unlike a field, it is neither stored nor compared
+    def config_file(self) -> Path | None:
+        """The YAML file that these options came from."""
+        return None
+
+    def read_from(self, path: Path | None) -> Self:
+        vars(self)["config_file"] = path
+        return self
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some options changed."""
-        return type(self)(**self.model_dump(exclude_unset=True) | changes)
+        return type(self)(**self.model_dump(exclude_unset=True) | changes).read_from(self.config_file)
 
     @classmethod
     def part_of(cls, options: "Options", **changes: Any) -> Self:
@@ -82,6 +92,6 @@ class Options(BaseModel):
         """Options from a YAML mapping, whose keys are spelt with dashes or underscores."""
         values = _read_yaml(path)
         try:
-            return cls(**values | overrides)
+            return cls(**values | overrides).read_from(Path(path))
         except LoraFfnError as error:
             raise LoraFfnError(f"{path}: {error}") from None

@@ -100,6 +100,6 @@ class ExportConfig(BaseOptions):
     target: str
     """The run folder."""
     gguf: str | None = None
-    """Write the adapter to this new file, for llama.cpp and Ollama."""
+    """Write the adapter to this new file, for llama.cpp. Ollama takes no adapters: use merge."""
     output: str | None = None
     """Write the adapter to this new or empty folder, ready for `hf upload`."""

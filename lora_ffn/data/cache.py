@@ -147,5 +147,6 @@ def _usage(folder: Path) -> tuple[float, int]:
 
 def _remove_own(folder: Path) -> None:
     """LORA_FFN_CACHE may name a folder that other programs also keep digests in."""
-    if folder.is_dir() and set(os.listdir(folder)) <= {*FILES, SUMMARY, CHECKSUMS, SCRATCH}:
+    own = (*FILES, SUMMARY, CHECKSUMS)
+    if folder.is_dir() and all(name in own or name.startswith(SCRATCH) for name in os.listdir(folder)):
         shutil.rmtree(folder)

@@ -1,23 +1,26 @@
 """The study folder: which one, who may write to it, and what must stay the same when a study is resumed."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
-from itertools import count
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from lora_ffn.config.base import flag
+from lora_ffn.config.history import OLDEST
 from lora_ffn.config.study import StudyConfig
+from lora_ffn.config.train import RunOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
 from lora_ffn.model.identity import has_changed
+from lora_ffn.inputs import check_inputs_survive
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove
-from lora_ffn.training.folder import RUNS, locked
+from lora_ffn.training.output import RUNS, FolderKind, claimed_output
 from lora_ffn.training.resume import FILES, MAY_CHANGE
 
 FORMAT_VERSION = 2
@@ -34,6 +37,8 @@ class StudyRecord:
     """For each variant ever run here, all that its scores depend on."""
     search: Search = field(default_factory=Search)
     """Kept for the study's life, so that all its variants get their rates in the same way."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The options of the latest command. The oldest studies list none."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -45,16 +50,13 @@ class StudyRecord:
         return [facts["the data's fingerprint"] for facts in self.variants.values()]
 
 
-def locate(config: StudyConfig) -> tuple[Path, StudyRecord | None]:
-    """The study's folder, and its record if the study is resumed. Nothing is written."""
-    if config.output:
-        folder = Path(config.output).expanduser()
-    elif config.resume and (studies := list(RUNS.glob(f"study-*/{STUDY}"))):
-        folder = max(studies, key=lambda path: path.stat().st_mtime).parent
-    else:
-        folder = next(path for number in count(1) if not (path := RUNS / f"study-{number}").exists())
-    _check_vacant(folder, config)
-    return folder, _read(folder) if config.resume and (folder / STUDY).exists() else None
+def claimed_study(config: StudyConfig) -> AbstractContextManager[Path]:
+    def latest() -> Path | None:
+        records = sorted(RUNS.glob(f"study-*/{STUDY}"), key=lambda path: path.stat().st_mtime)
+        return records[-1].parent if records else None
+
+    kind = FolderKind("study", lambda folder: (folder / STUDY).exists(), (*_PRODUCTS, RECORD, "config.json"))
+    return claimed_output(config, kind, "study", latest)
 
 
 def describe(
@@ -73,24 +75,27 @@ def describe(
     _check_paired(variants, metrics[0])
     for name, then in earlier.variants.items() if earlier else ():
         now = described.get(name, then)
-        if changes := [f"{key} was {then[key]!r} and is now {now[key]!r}" for key in then if now.get(key) != then[key]]:
+        then = now | {flag(option): value for option, value in OLDEST.items()} | then
+        if changes := [f"{key} was {then[key]!r} and is now {now[key]!r}" for key in now if now[key] != then[key]]:
             raise LoraFfnError(
                 f'Cannot resume the study: for "{name}", {"; ".join(changes)}. A study may gain strategies, ranks, '
                 "variants, rates and seeds. For any other change, start a new one in another --output."
             )
-    return replace(earlier, variants=earlier.variants | described) if earlier else StudyRecord(first_seed, described)
+    record = earlier or StudyRecord(first_seed, {})
+    settings = config.model_dump(mode="json", exclude=set(RunOptions.model_fields))
+    return replace(record, variants=record.variants | described, settings=settings)
 
 
-@contextmanager
-def claimed(folder: Path, config: StudyConfig, record: StudyRecord) -> Iterator[None]:
-    """Hold the folder against other studies, and write the record."""
-    with locked(folder):
-        _check_vacant(folder, config)
-        for name in _PRODUCTS if config.overwrite else ():
-            remove(folder / name)
-        with atomic_write(folder) as stage:
-            (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
-        yield
+def begin_study(folder: Path, config: StudyConfig, variants: list[Variant], record: StudyRecord) -> None:
+    """Write the record, and with --overwrite clear the earlier study away."""
+    # Without --overwrite a finished trial stays as it is, so a new variant may start from it.
+    replaced = [folder / name for name in (STUDY, *_PRODUCTS) if config.overwrite or name != TRIALS]
+    for options in (config, *(variant.job.config for variant in variants)):
+        check_inputs_survive(replaced, "--output", options)
+    for name in _PRODUCTS if config.overwrite else ():
+        remove(folder / name)
+    with atomic_write(folder) as stage:
+        (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
 
 
 def check_same_base(folder: Path, record: RunRecord) -> None:
@@ -120,27 +125,15 @@ def _check_paired(variants: list[Variant], metric: str) -> None:
         raise LoraFfnError(f'The variants "{first.name}" and "{variant.name}" {problem}.')
 
 
-def _check_vacant(folder: Path, config: StudyConfig) -> None:
-    starts = [config.init_adapter, *(changes.get("init_adapter") for changes in config.variants.values())]
+def read_study(folder: Path) -> StudyRecord | None:
     if not (folder / STUDY).exists():
-        if taken := [name for name in (*_PRODUCTS, RECORD, "config.json") if (folder / name).exists()]:
-            raise LoraFfnError(f"{folder} is not a study folder, and holds {taken[0]}. Choose another --output.")
-    elif not (config.resume or config.overwrite):
-        raise LoraFfnError(
-            f"{folder} already holds a study. Pass --resume to continue or extend it or --overwrite to replace it, "
-            "or choose another --output."
-        )
-    elif config.overwrite and any(folder.resolve() in Path(s).expanduser().resolve().parents for s in starts if s):
-        raise LoraFfnError(f"Replacing {folder} would destroy --init-adapter, which is in it. Choose another --output.")
-
-
-def _read(folder: Path) -> StudyRecord:
+        return None
     try:
         stored = json.loads((folder / STUDY).read_bytes())
         version = stored["format_version"]
         if version > FORMAT_VERSION:
             raise LoraFfnError(f"{folder} was written by a newer lora_ffn. Upgrade to resume it.")
         search = Search(halve_at=1, choose_at=2, reach=0) if version == 1 else Search(**stored["search"])
-        return StudyRecord(stored["first_seed"], stored["variants"], search)
+        return TypeAdapter(StudyRecord).validate_python(stored | {"search": search, "format_version": FORMAT_VERSION})
     except (ValueError, TypeError, KeyError) as error:
         raise LoraFfnError(f"Cannot read {folder / STUDY} ({error}). Restore it, or pass --overwrite.") from None

@@ -8,7 +8,7 @@ import numpy as np
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.trials import Bench, Trial, read_trial, trial_folder
-from lora_ffn.experiments.variants import Variant, train_command, train_options
+from lora_ffn.experiments.variants import Variant, repeat_command, train_options
 from lora_ffn.experiments.verdict import Verdict, judge
 
 
@@ -133,6 +133,7 @@ def _variant_result(bench: Bench, variant: Variant, lr: float | None, in_memory:
     scored = [trials[lr, seed] for seed in seeds if lr and trials[lr, seed].status == "finished"]
     metrics = scored[0].scores if len(scored) == len(seeds) else {}
     options = train_options(variant.trial(lr, bench.first_seed).config) if lr else {}
+    folder = trial_folder(bench.folder, variant.name, lr, bench.first_seed) if lr else None
     return VariantResult(
         name=variant.name,
         strategy=variant.job.config.strategy,
@@ -143,9 +144,9 @@ def _variant_result(bench: Bench, variant: Variant, lr: float | None, in_memory:
         formula_with_numbers=plan.formula_with_numbers,
         lr=lr,
         scores={name: float(np.mean([trial.scores[name] for trial in scored])) for name in metrics},
-        folder=trial_folder(bench.folder, variant.name, lr, bench.first_seed) if lr else None,
+        folder=folder,
         options=options,
-        command=train_command(options) if options and not in_memory else None,
+        command=repeat_command(options, folder) if folder and not in_memory else None,
         trials=list(trials.values()),
         scored=scored,
     )

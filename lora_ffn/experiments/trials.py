@@ -21,11 +21,11 @@ from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.variants import Variant
 from lora_ffn.inference.decode import complete, reply_text
 from lora_ffn.inference.score import Metric, last_text, score
-from lora_ffn.runs import RunRecord
+from lora_ffn.runs import CHECKPOINTS, RunRecord
 from lora_ffn.storage import atomic_write, remove
 from lora_ffn.training.checkpoints import newest_checkpoint, save_checkpoint
 from lora_ffn.training.display import quote
-from lora_ffn.training.folder import CHECKPOINTS, begin_run, finish_run
+from lora_ffn.training.folder import begin_run, finish_run
 from lora_ffn.training.job import Job, open_trainer
 from lora_ffn.training.log import Step
 from lora_ffn.training.loop import Abandoned, Diverged, Trainer, TrainerState

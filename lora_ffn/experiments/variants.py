@@ -5,6 +5,7 @@ import json
 import logging
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from lora_ffn.config.base import Options, flag
@@ -20,6 +21,7 @@ from lora_ffn.training.job import Job, plan_job
 from lora_ffn.training.schedule import Schedule
 from lora_ffn.training.world import World
 
+REPEAT = "repeat.yaml"
 _SAME_FOR_ALL = (*RunOptions.model_fields, *SelectionOptions.model_fields, "seed", "split_seed")
 
 
@@ -148,6 +150,15 @@ def train_options(config: TrainConfig) -> dict[str, Any]:
     """The options with which `finetune` repeats a trial."""
     changed = config.model_dump(exclude_defaults=True, exclude=set(RunOptions.model_fields))
     return config.model_dump(include={"model", "strategy", "rank", "alpha", "lr", "seed"}) | changed
+
+
+def needs_config_file(options: dict[str, Any]) -> bool:
+    """Whether flags cannot give these options on one line that every shell reads alike: a line break, or no value."""
+    return None in options.values() or not train_command(options).isprintable()
+
+
+def repeat_command(options: dict[str, Any], trial: Path) -> str:
+    return train_command({"config": trial / REPEAT} if needs_config_file(options) else options)
 
 
 def train_command(options: dict[str, Any]) -> str:

@@ -76,12 +76,12 @@ def evaluate(
     config, model = settled(EvalConfig, target, model, options)
     named = requested_metrics(config.metrics if metrics is None else metrics, config.extract)
     metrics, generates = list(named.values()), list(named) != ["loss"]
-    if config.predictions:
-        if not generates:
-            raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
-        check_table(config.predictions, "--predictions", config.overwrite, config.data)
+    if config.predictions and not generates:
+        raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
 
     found = find_target(config, model, tokenizer)
+    if config.predictions:
+        check_table(config.predictions, "--predictions", config, found.record, overwrite=config.overwrite)
     corpus, left_out = read_rows(found, config, rows)
     if generates:
         check_replies([corpus.conversation(0)])
@@ -94,5 +94,5 @@ def evaluate(
                 base = measure(progress=lambda line: progress(f"base: {line}"))
     result = Evaluation(scores, base, left_out)
     if config.predictions:
-        write_table(config.predictions, result.table())
+        write_table(config.predictions, result.table(), overwrite=config.overwrite)
     return result

@@ -47,9 +47,9 @@ def generate(
     config, model = settled(GenerateConfig, target, model, options)
     if bool(config.prompt) == (bool(config.data) or rows is not None):
         raise LoraFfnError("Pass either --prompt or --data.")
-    if config.output:
-        check_table(config.output, "--output", config.overwrite, config.data)
     found = find_target(config, model, tokenizer)
+    if config.output:
+        check_table(config.output, "--output", config, found.record, overwrite=config.overwrite)
     if config.prompt:
         conversations = [Conversation(messages=[{"role": "user", "content": text}]) for text in config.prompt]
     else:
@@ -76,7 +76,7 @@ def generate(
         message = "%d of %d replies were cut off at --max-new-tokens %d or at the end of the model's context."
         logging.getLogger(__name__).warning(message, cut, len(replies), config.max_new_tokens)
     if config.output:
-        write_table(config.output, [vars(reply) for reply in replies])
+        write_table(config.output, [vars(reply) for reply in replies], overwrite=config.overwrite)
     return replies
 
 

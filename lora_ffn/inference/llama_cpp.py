@@ -1,5 +1,6 @@
-"""An adapter as a GGUF file, which llama.cpp and Ollama apply to a base GGUF."""
+"""An adapter as a GGUF file, which llama.cpp applies to a base GGUF."""
 
+import shlex
 from contextlib import closing
 from pathlib import Path
 
@@ -60,16 +61,10 @@ def write_gguf(run: str, base: ModelOptions, path: Path) -> None:
         writer.add_tensor(f"{name}.lora_a", a.numpy())
         writer.add_tensor(f"{name}.lora_b", b.numpy())
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch(exist_ok=False)
-    try:
-        with closing(writer):  # first, because Windows cannot remove an open file
-            writer.write_header_to_file(path)
-            writer.write_kv_data_to_file()
-            writer.write_tensors_to_file()
-    except BaseException:
-        path.unlink()
-        raise
+    with closing(writer):
+        writer.write_header_to_file(path)
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
 
 
 def _interleave(rows: Tensor, heads: int) -> Tensor:
@@ -79,6 +74,6 @@ def _interleave(rows: Tensor, heads: int) -> Tensor:
 
 def _refusal(run: str, reason: str) -> LoraFfnError:
     return LoraFfnError(
-        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {run} --output FOLDER` and convert that folder "
+        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {shlex.quote(run)} --output FOLDER` and convert that folder "
         "with llama.cpp's convert_hf_to_gguf.py."
     )

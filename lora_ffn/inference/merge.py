@@ -23,10 +23,11 @@ from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.checkpoint import Checkpoint, adapter_layers, base_file
 from lora_ffn.inference.load import FORMAT_FILE, check_base, find_run, run_tokenizer, settled
-from lora_ffn.inference.outputs import check_empty, new_folder, write_json
+from lora_ffn.inference.outputs import write_json
 from lora_ffn.model.identity import is_another_base, report_other_base
 from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.runs import RunRecord
+from lora_ffn.storage import check_empty, check_writable, new_folder
 
 # The loss is about quadratic in the weights near its minimum, so an error of 10% of the update costs 1% of the gain.
 MAX_ERROR = 0.1
@@ -51,7 +52,8 @@ class Merged:
 def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **options: Any) -> Merged:
     """Write a run as a standalone transformers folder. `options` are the fields of `MergeConfig`."""
     config, _ = settled(MergeConfig, run, None, options | ({} if output is None else {"output": output}))
-    check_empty(config.output)
+    check_empty(destination := Path(config.output))
+    check_writable(destination)
     record, base = find_run(config.target, config)
     check_base(base, config.target)
     weights = _Weights(config.target, base)
@@ -62,7 +64,7 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
     name = record.settings["dtype"] if config.dtype == "auto" else config.dtype
     if config.dtype == "auto" and (name not in ("bfloat16", "float16") or not weights.error_in(name) <= MAX_ERROR):
         name = "float32"
-    with new_folder(config.output) as folder:
+    with new_folder(destination, last="config.json") as folder:
         size = _write_shards(weights, getattr(torch, name), folder)
         error = weights.error_in(Checkpoint(ModelOptions(model=str(folder))))
         if not math.isfinite(error):
@@ -74,7 +76,7 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
         log.warning(
             "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error
         )
-    return Merged(folder, name, len(weights.adapted), error, size)
+    return Merged(destination, name, len(weights.adapted), error, size)
 
 
 def stored_first_values(run: str, base: ModelOptions) -> dict[str, Tensor] | None:
@@ -178,7 +180,7 @@ def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
     expected = weights.checkpoint.elements * dtype.itemsize
     if expected > (free := shutil.disk_usage(folder).free):
         raise LoraFfnError(
-            f"The merged model takes {expected / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free."
+            f"The merged model takes {expected / 1e9:.1f} GB, and the disk of --output has {free / 1e9:.1f} GB free."
         )
     limit = min(max(expected // _SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
     keep_float32 = weights.model._keep_in_fp32_modules_strict or ()
@@ -233,4 +235,4 @@ def _write_settings(
     for section in (config, *config.values()):
         if isinstance(section, dict):
             section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype))
-    write_json(folder / "config.json", config)  # last: without it, a folder that was cut short does not load
+    write_json(folder / "config.json", config)

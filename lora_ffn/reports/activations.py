@@ -77,7 +77,7 @@ def draw_activity(result: Inspection, path: Path) -> None:
         _by_layer(updates, "Update against weight, ‖ΔW‖ / ‖W‖", is_share=True)
     else:
         updates.set_axis_off()
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, format="png", dpi=110)
 
 
 def _by_layer(axes: Axes, title: str, is_share: bool) -> None:

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
+import yaml
 from jinja2 import Environment, StrictUndefined
 from pydantic_core import to_json
 from rich import box
@@ -13,6 +14,7 @@ from rich.text import Text
 
 from lora_ffn.experiments.folder import CSV, JSON, PICTURE, REPORT
 from lora_ffn.experiments.results import StudyResult, caveats
+from lora_ffn.experiments.variants import REPEAT, needs_config_file
 from lora_ffn.inference.spreadsheet import write_csv
 from lora_ffn.reports.study_plots import draw_study
 from lora_ffn.reports.study_table import interval, trial_rows, variant_rows
@@ -21,6 +23,10 @@ from lora_ffn.training.display import Display
 
 
 def write_study(result: StudyResult) -> None:
+    for variant in result.variants:
+        if variant.folder and variant.command and needs_config_file(variant.options):
+            with atomic_write(variant.folder) as stage:
+                (stage / REPEAT).write_text(yaml.safe_dump(variant.options), encoding="utf-8")
     with atomic_write(result.output) as stage:
         write_csv(stage / CSV, trial_rows(result))
         (stage / JSON).write_text(study_json(result) + "\n", encoding="utf-8")

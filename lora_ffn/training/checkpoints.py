@@ -9,9 +9,10 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.runs import RunRecord
-from lora_ffn.storage import atomic_write, remove, writing
-from lora_ffn.training.folder import ADAPTER, CHECKPOINTS, LOG, write_adapter
+from lora_ffn.integrity import read_json
+from lora_ffn.runs import CHECKPOINTS, LOG, RunRecord
+from lora_ffn.storage import atomic_write, clear_scratch, remove, writing
+from lora_ffn.training.folder import ADAPTER, write_adapter
 from lora_ffn.training.job import Job
 from lora_ffn.training.log import Step, best_step, parse_log
 from lora_ffn.training.loop import Trainer, TrainerState
@@ -47,10 +48,11 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
 
 def read_checkpoint(path: Path) -> TrainerState:
     try:
-        if json.loads((path / CHECKSUMS).read_bytes()) != _checksums(path):
-            raise ValueError("its files do not match their checksums")
-    except (FileNotFoundError, ValueError) as error:
-        raise LoraFfnError(f"The checkpoint {path} is damaged: {error}.") from None
+        stored = read_json(path / CHECKSUMS)
+        if changed := [name for name, checksum in _checksums(path).items() if stored.get(name) != checksum]:
+            raise ValueError(f"{changed[0]} does not match its checksum")
+    except (FileNotFoundError, ValueError, LoraFfnError) as error:
+        raise LoraFfnError(f"The checkpoint {path} is damaged: {str(error).rstrip('.')}.") from None
     # Read whole, not mapped, so that the files can be removed while the tensors live.
     return TrainerState(
         adapter=load((path / ADAPTER).read_bytes()),
@@ -98,6 +100,7 @@ def restore_best(folder: Path, trainer: Trainer) -> int:
 
 
 def _rotate(folder: Path, log: list[Step], keep: int) -> None:
+    clear_scratch(folder / CHECKPOINTS)
     steps = saved_steps(folder)
     # Any of the newest may be the one that is resumed, so each keeps the step that was best at its time.
     kept = {*steps[-keep:], *(best_step(log[:step]) for step in steps[-keep:])}

@@ -13,11 +13,12 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.train import TrainConfig
+from lora_ffn.integrity import check_run_files
 from lora_ffn.runs import RunRecord, is_run, read_run
 from lora_ffn.training.arguments import place, split_arguments
 from lora_ffn.training.checkpoints import newest_checkpoint, restore_best, save_checkpoint
 from lora_ffn.training.display import Display, quote
-from lora_ffn.training.folder import append_step, begin_run, claimed, finish_run
+from lora_ffn.training.folder import append_step, begin_run, check_replaceable, claimed_run, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer, plan_job
 from lora_ffn.training.log import Step, best_step, evaluations_since_best
 from lora_ffn.training.loop import Abandoned, Trainer, TrainerState
@@ -56,9 +57,10 @@ def finetune(
 
     with ExitStack() as stack:
         # Only the main process touches the folder, so machines need no file system in common.
-        folder = world.from_main(lambda: stack.enter_context(claimed(asked)))
+        folder = world.from_main(lambda: stack.enter_context(claimed_run(asked)))
         earlier = world.from_main(lambda: read_run(folder) if asked.resume and is_run(folder) else None)
         config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
+        world.from_main(lambda: check_replaceable(folder, config))
         known = [earlier.data_fingerprint] if earlier else []
         job = plan_job(
             config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows, fingerprints=known
@@ -66,6 +68,7 @@ def finetune(
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:
+            world.from_main(lambda: check_run_files(folder))
             display.show({"Resume": f"nothing to do: the run in {folder} has finished"})
             result = world.from_main(lambda: read_result(folder))
             display.outcome(result)
@@ -115,11 +118,9 @@ def _run(
             finish_run(folder, job, trainer, replace(record, results=results))
             return read_result(folder)
 
-        with stopping_on_signals(trainer) as stop:
-            with (
-                tracked(config.report_to if world.is_main else (), folder, record, len(trainer.log) + 1) as track,
-                display.progress(trainer.log, trainer.schedule.steps) as show,
-            ):
+        report_to = config.report_to if world.is_main else ()
+        with stopping_on_signals(trainer) as stop, tracked(report_to, folder, record, len(trainer.log) + 1) as track:
+            with display.progress(trainer.log, trainer.schedule.steps) as show:
                 _train(job, trainer, folder, record, [show, track, *filter(None, [on_step])])
             result = world.from_main(finish)
         display.outcome(result)

@@ -22,6 +22,7 @@ from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.inputs import data_files
 from lora_ffn.model import identity
 from lora_ffn.model.adapters import adapted
 from lora_ffn.model.load import (
@@ -60,6 +61,8 @@ class Job:
     """The caller loaded the model."""
     whole: PreTrainedModel | None = None
     """The checkpoint's own class on the meta device, where only its text part is trained."""
+    inputs: tuple[str, ...] = ()
+    """The absolute paths of the files that the tokens came from."""
 
     @property
     def schedule(self) -> Schedule:
@@ -88,6 +91,7 @@ class Job:
             adapter={fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")},
             versions={library: version(library) for library in LIBRARIES},
             data_fingerprint=self.data.fingerprint,
+            inputs=list(self.inputs),
             schedule={"rows": schedule.row_count, "steps": schedule.steps, "warmup_steps": schedule.warmup_steps},
             left_out=self.data.left_out,
             unused_columns=self.data.unused_columns,
@@ -151,7 +155,10 @@ def plan_job(
         longest = max(data.train.longest, data.held_out.longest if data.held_out else 0)
         shards = world.size if shard else 1
         check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
-    job = Job(config, data, plan, world, vocabulary, model is not None, whole_model(structure, config.model, revision))
+    inputs = tuple(str(path.resolve()) for paths in data_files(config.model_dump()).values() for path in paths)
+    job = Job(
+        config, data, plan, world, vocabulary, model is not None, whole_model(structure, config.model, revision), inputs
+    )
     _ = job.chat.stop_ids  # refuses one that the model cannot write
     return job
 

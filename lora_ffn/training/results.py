@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from lora_ffn.integrity import reading
 from lora_ffn.model.hardware import peak_memory
-from lora_ffn.runs import read_run
-from lora_ffn.training.folder import LOG
+from lora_ffn.runs import LOG, read_run
 from lora_ffn.training.log import Step, parse_log
 from lora_ffn.training.loop import Trainer
 from lora_ffn.training.samples import Sample
@@ -36,7 +36,11 @@ def read_result(folder: Path) -> RunResult:
     """The result of a finished run. Samples quote the data, so they are not stored."""
     record = read_run(folder)
     stored = {entry.name: record.results[entry.name] for entry in fields(RunResult) if entry.name in record.results}
-    return RunResult(folder, parse_log((folder / LOG).read_bytes()), record.adapter["trainable"], **stored)
+    with reading(folder / LOG):
+        steps = parse_log((folder / LOG).read_bytes())
+        if len(steps) < stored["kept_step"]:
+            raise ValueError("it lacks steps")
+    return RunResult(folder, steps, record.adapter["trainable"], **stored)
 
 
 def summarize(trainer: Trainer, kept_step: int, eval_loss_before: float | None, demo: bool = False) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
+from lora_ffn.config.history import OLDEST, in_effect, with_old_defaults
 from lora_ffn.config.train import RunOptions, TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import has_changed
@@ -16,10 +17,12 @@ MAY_CHANGE = (*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remo
 
 
 def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
-    """`config`, with what it leaves to the machine, the hub or the calendar settled as in the earlier run."""
-    choices = {name: earlier.settings[name] for name in ("dtype", "revision", *EngineOptions.model_fields)}
-    choices["template_date"] = earlier.format.get("template_date")
-    return config.replace(**{name: value for name, value in choices.items() if getattr(config, name) in ("auto", None)})
+    """`config`, with what it leaves to the machine, the hub, the calendar or the release as in the earlier run."""
+    then = in_effect(type(config), earlier.settings)
+    choices = {name: then[name] for name in ("dtype", "revision", *EngineOptions.model_fields)}
+    choices["template_date"] = earlier.format["template_date"]
+    open_choices = {name: value for name, value in choices.items() if getattr(config, name) in ("auto", None)}
+    return with_old_defaults(config.replace(**open_choices), earlier.settings)
 
 
 def same_command(config: TrainConfig, earlier: RunRecord) -> bool:
@@ -43,7 +46,7 @@ def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
 
 
 def _changed_settings(now: dict[str, Any], then: dict[str, Any], ignored: tuple[str, ...]) -> list[str]:
-    then = TrainConfig().model_dump() | then  # an option newer than the run had its default there
+    then = now | OLDEST | then
     return [
         f"{flag(name)} was {then[name]!r} and is now {value!r}"
         for name, value in now.items()
