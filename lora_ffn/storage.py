@@ -70,9 +70,7 @@ def claimed(folder: Path, *, new: bool = False, name: Path | None = None) -> Ite
             try:
                 undo.enter_context(FileLock(folder / LOCK, timeout=0))
             except Timeout:
-                raise LoraFfnError(
-                    f"Another run or command is writing to {name}. Let it end, or choose another output."
-                ) from None
+                raise LoraFfnError(f"Another run is writing to {name}. Let it end, or choose another output.") from None
         try:
             clear_scratch(folder)
             yield

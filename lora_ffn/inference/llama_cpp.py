@@ -74,6 +74,6 @@ def _interleave(rows: Tensor, heads: int) -> Tensor:
 
 def _refusal(run: str, reason: str) -> LoraFfnError:
     return LoraFfnError(
-        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {shlex.quote(run)} --output FOLDER` and convert that folder "
-        "with llama.cpp's convert_hf_to_gguf.py."
+        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {shlex.quote(run)} --output FOLDER` and "
+        "convert that folder with llama.cpp's convert_hf_to_gguf.py."
     )

@@ -1,6 +1,5 @@
 """From the name of a run or a model to a model that is ready to answer."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,6 +19,7 @@ from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.data.chat import ChatFormat
 from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.integrity import check_adapter_files, check_run_files, read_json, reading
 from lora_ffn.model.adapters import attach, snapshot
 from lora_ffn.model.identity import is_another_base, report_other_base
 from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_model, load_tokenizer
@@ -95,11 +95,12 @@ def settled[T: Options](kind: type[T], first: Any, model: Any, options: dict[str
 def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions]:
     """The record of a run that has an adapter, and where its base is."""
     record = read_run(folder)
-    if not Path(folder, WEIGHTS).is_file():
+    if not (record.results or Path(folder, WEIGHTS).is_file() or Path(folder, "adapter_config.json").is_file()):
         raise LoraFfnError(
             f"{folder} has no {WEIGHTS}, so its training has not finished. Continue it with --resume, or name one of "
             f"the folders in {Path(folder, 'checkpoints')}."
         )
+    check_run_files(folder)
     return record, _base(options, record.base["name"], record.base["revision"])
 
 
@@ -138,7 +139,8 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
         base = ModelOptions()
     elif name and Path(name, "adapter_config.json").is_file():
-        adapter, saved = name, json.loads(Path(name, "adapter_config.json").read_bytes())
+        adapter, saved = name, read_json(Path(name, "adapter_config.json"))
+        check_adapter_files(name)
         base = _base(options, saved.get("base_model_name_or_path") or "", saved.get("revision"))
         if tokenizer is None and Path(name, "tokenizer_config.json").is_file():
             tokenizer = run_tokenizer(name, base)
@@ -147,7 +149,9 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
     elif name := name or options.model:
         base = ModelOptions.part_of(options, model=name)
         if Path(name, FORMAT_FILE).is_file():
-            remembered = json.loads(Path(name, FORMAT_FILE).read_bytes())
+            remembered = read_json(Path(name, FORMAT_FILE))
+            with reading(Path(name, FORMAT_FILE)):
+                FormatOptions(**remembered)
     else:
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
     structure = empty_model(base) if model is None else model
@@ -162,9 +166,15 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
 def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
     """The tokenizer that was saved with a run, which holds the template that it was trained with."""
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
-    except (OSError, ValueError) as error:
-        raise LoraFfnError(f"Cannot load the tokenizer in {folder}: {' '.join(str(error).split())}") from None
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # some classes build without their files
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise LoraFfnError(
+            f"Cannot load the tokenizer from {Path(folder, 'tokenizer.json')} and tokenizer_config.json. "
+            f"If one is damaged or missing, restore it from a checkpoint. ({' '.join(str(error).split())})"
+        ) from None
+    return tokenizer
 
 
 def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions:

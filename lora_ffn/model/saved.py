@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
 from lora_ffn.model.names import PEFT_PREFIX, renamed, retargeted
+from lora_ffn.integrity import check_adapter_files
 
 WEIGHTS = "adapter_model.safetensors"
 _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -33,6 +34,7 @@ def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> S
     for name in ("adapter_config.json", WEIGHTS):
         if not Path(folder, name).is_file():
             raise LoraFfnError(f"{folder} has no {name}. --init-adapter takes a run folder or a saved PEFT adapter.")
+    check_adapter_files(folder)
     try:
         config = PeftConfig.from_pretrained(folder)
         stored = load_file(Path(folder, WEIGHTS))

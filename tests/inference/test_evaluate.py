@@ -89,7 +89,10 @@ def test_a_loaded_model_is_left_as_it_was(run, rows):
         ({"predictions": "p.csv"}, "generates no --predictions"),
         ({"metrics": ["bleu"], "predictions": "p.txt"}, ".jsonl or .csv"),
         ({"metrics": ["bleu"], "predictions": "rows.csv"}, "--overwrite"),
-        ({"metrics": ["bleu"], "predictions": "rows.csv", "data": "rows.csv", "overwrite": True}, "is the data"),
+        (
+            {"metrics": ["bleu"], "predictions": "rows.csv", "data": "rows.csv", "overwrite": True},
+            "would destroy --data",
+        ),
         ({"data": "missing.csv"}, "missing.csv"),
         ({"data": [{"text": "A story."}], "metrics": ["bleu"]}, "Plain text has no replies"),
     ],

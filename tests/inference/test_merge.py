@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from lora_ffn.cli import main
 from lora_ffn.inference import merge as merging
 from lora_ffn.inference.evaluate import evaluate
 from lora_ffn.inference.merge import merge
+from lora_ffn.runs import read_run
 from tests.families import FAMILIES
 from tests.tiny import CHATML, tiny_model
 
@@ -136,7 +138,7 @@ def test_nothing_is_merged_onto_existing_files(run, tiny_folder):
 def test_a_full_disk_leaves_no_half_written_model(run, tmp_path, monkeypatch):
     def fail(tensors, path, metadata):
         path.write_bytes(b"half")
-        raise SafetensorError("No space left on device")
+        raise SafetensorError("I/O error: No space left on device (os error 28)")
 
     monkeypatch.setattr(merging, "save_file", fail)
     with pytest.raises(LoraFfnError, match="No space left"):
@@ -151,5 +153,7 @@ def test_a_moved_base_and_an_unfinished_run_are_explained(make_run, tmp_path):
         merge(run, tmp_path / "merged")
     assert_same_logits(merge(run, tmp_path / "merged", model=tmp_path / "moved").output, tuned)
     (run / "adapter_model.safetensors").unlink()
+    (run / "adapter_config.json").unlink()
+    (run / "run.json").write_text(replace(read_run(run), results={}).to_json(), encoding="utf-8")
     with pytest.raises(LoraFfnError, match="has not finished"):
         merge(run, tmp_path / "other")

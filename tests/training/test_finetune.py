@@ -153,6 +153,7 @@ def test_a_terminal_gets_a_bar_and_the_demo_data_is_announced(train, monkeypatch
 
 def test_trackers_and_the_callback_get_every_step(train, monkeypatch):
     services = {name: MagicMock(__spec__=name) for name in ("wandb", "mlflow")}
+    services["wandb"].run = services["mlflow"].active_run.return_value = None
     services["mlflow"].utils.validation.configure_mock(MAX_PARAM_VAL_LENGTH=500, MAX_PARAMS_TAGS_PER_BATCH=100)
     for name, service in services.items():
         monkeypatch.setitem(sys.modules, name, service)
@@ -164,7 +165,7 @@ def test_trackers_and_the_callback_get_every_step(train, monkeypatch):
     assert [event.value for event in events] == pytest.approx(losses)
     for log in (services["wandb"].init().log, services["mlflow"].log_metrics):
         assert [(call.kwargs["step"], call.args[0]["loss"]) for call in log.call_args_list] == [*enumerate(losses, 1)]
-    assert "private" not in str(services["wandb"].config.update.call_args.args[0].values())
+    assert "private" not in str(services["wandb"].init().config.update.call_args.args[0].values())
 
 
 def test_a_model_loaded_in_4_bits_is_recorded_as_such(tiny_folder, train):
