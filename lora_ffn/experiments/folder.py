@@ -16,8 +16,8 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.search import Search
 from lora_ffn.experiments.trials import TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
-from lora_ffn.model.identity import has_changed
 from lora_ffn.inputs import check_inputs_survive
+from lora_ffn.model.identity import has_changed
 from lora_ffn.runs import RECORD, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove
 from lora_ffn.training.output import RUNS, FolderKind, claimed_output

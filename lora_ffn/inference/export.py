@@ -17,12 +17,12 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.llama_cpp import write_gguf
 from lora_ffn.inference.load import check_base, find_run, run_tokenizer, settled
 from lora_ffn.inference.merge import stored_first_values
+from lora_ffn.inference.outputs import write_json
 from lora_ffn.model.files import local_folder, weight_files
 from lora_ffn.model.identity import is_another_base, report_other_base
 from lora_ffn.model.load import empty_model
-from lora_ffn.model.tokenizer_files import write_tokenizer
-from lora_ffn.inference.outputs import write_json
 from lora_ffn.model.saved import WEIGHTS
+from lora_ffn.model.tokenizer_files import write_tokenizer
 from lora_ffn.runs import CURVE, RECORD, RunRecord
 from lora_ffn.storage import check_empty, check_writable, new_folder, new_path, real_path
 

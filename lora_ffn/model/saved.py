@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
-from lora_ffn.model.names import PEFT_PREFIX, renamed, retargeted
 from lora_ffn.integrity import check_adapter_files
+from lora_ffn.model.names import PEFT_PREFIX, renamed, retargeted
 
 WEIGHTS = "adapter_model.safetensors"
 _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")

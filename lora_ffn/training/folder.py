@@ -9,10 +9,10 @@ from pathlib import Path
 from lora_ffn.cards import CARD, has_unedited_card, model_card
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.names import renamed, retargeted
-from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.inputs import check_inputs_survive
 from lora_ffn.integrity import weights_file
+from lora_ffn.model.names import renamed, retargeted
+from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.runs import CHECKPOINTS, CURVE, LOG, RECORD, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.job import Job
