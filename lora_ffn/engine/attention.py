@@ -10,7 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from lora_ffn.data.tree import Tree
 from lora_ffn.engine.block_attention import Block, cut_blocks, fused_attention
 from lora_ffn.engine.products import compute_dtype
-from lora_ffn.engine.stacked_attention import stacked_attention
+from lora_ffn.engine.stacked_attention import Scoring, stacked_attention
 from lora_ffn.engine.stacks import Stacks
 from lora_ffn.engine.varlen import Chains, has_varlen_kernel, varlen_attention
 
@@ -47,15 +47,15 @@ class TreeAttention:
             return varlen_attention(query, key, value, chains, scale, window)
         dtype = value.dtype
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
-        if dropout and softcap is not None:
-            raise NotImplementedError("attention dropout with soft-capping")
-        if softcap is None and (dropout > 0 or has_fused_kernel(query.device)):
+        if softcap is None and has_fused_kernel(query.device):
             if window not in self.blocks:
                 self.blocks[window] = cut_blocks(self.tree, window, query)
             return fused_attention(query, key, value, self.blocks[window], scale=scale, dropout_p=dropout).to(dtype)
         if (window, len(key)) not in self.stacks:
             self.stacks[window, len(key)] = Stacks.of(self.tree, window, len(query), key)
-        return stacked_attention(query, key, value, self.stacks[window, len(key)], scale, softcap).to(dtype)
+        return stacked_attention(query, key, value, self.stacks[window, len(key)], Scoring(scale, softcap, dropout)).to(
+            dtype
+        )
 
 
 def _window(*, local_size: int | None = None, **others: Any) -> int | None:

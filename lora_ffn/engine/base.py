@@ -17,6 +17,7 @@ from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.engine.transfer import upload
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.hardware import is_out_of_memory, release_cached_memory
 from lora_ffn.model.layout import find_layout
 
 Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its value for the time being
@@ -132,10 +133,11 @@ class Engine(ABC):
         while True:
             try:
                 return self.run(examples, scale, training=scale is not None)
-            except torch.OutOfMemoryError:
-                pass  # leaving the handler frees the tensors that its traceback holds
+            except RuntimeError as error:  # leaving the handler frees the tensors that its traceback holds
+                if not is_out_of_memory(error):
+                    raise
             self._use_less_memory(examples)
-            torch.cuda.empty_cache()
+            release_cached_memory(self.device)
 
     def _use_less_memory(self, examples: Sequence[Example]) -> None:
         lengths = [len(example.input_ids) for example in examples]

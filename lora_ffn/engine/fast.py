@@ -16,7 +16,8 @@ from lora_ffn.engine.base import Engine, Patch, patched
 from lora_ffn.engine.ffn import fused_ffn, is_fusable
 from lora_ffn.engine.head import Labels, cross_entropy
 from lora_ffn.engine.pointwise import fast_norm, fast_rotary
-from lora_ffn.engine.projection import Projection, is_frozen_linear, is_projection, project
+from lora_ffn.engine.projection import Projection, is_frozen_linear, project
+from lora_ffn.engine.trace import Trace
 from lora_ffn.engine.transfer import upload
 from lora_ffn.model.layout import Layout
 from lora_ffn.model.load import fixed_rope_length
@@ -32,35 +33,27 @@ def mixes_only_by_attention(layout: Layout) -> bool:
     return kinds <= {"full_attention", "sliding_attention"} and not convolves
 
 
-def _has_dropout(model: nn.Module, config: Any) -> bool:
-    """Examples that shared a token would also share its dropout mask."""
-    rates = [module.p for module in model.modules() if isinstance(module, nn.Dropout)]
-    rates += [rate for name, rate in vars(config).items() if "drop" in name or "jitter" in name]
-    return any(isinstance(rate, float) and rate > 0 for rate in rates)
-
-
 class FastEngine(Engine):
     """With `trees` a pass is a prefix tree of many rows. Without, it is one row through the stock attention."""
 
     name = "fast"
 
-    def __init__(self, model: Any, options: EngineOptions, trees: bool) -> None:
+    def __init__(self, model: Any, options: EngineOptions, trace: Trace, trees: bool) -> None:
         super().__init__(model, options)
-        self.trees = trees
-        self.dropout = _has_dropout(model, self.layout.config)
+        self.trace, self.trees = trace, trees
         self.rope_length = fixed_rope_length(self.layout.config)
         self.head = model.get_output_embeddings()
         if not is_frozen_linear(self.head):
             raise NotImplementedError("an output head that is not a frozen matrix")
         self.fused = [ffn for ffn in self.layout.ffns if is_fusable(ffn)]
         self.patches = list(self._patches())
-        rows = "a row at a time" if not trees else "no padding" if self.dropout else "prefix tree"
+        rows = "a row at a time" if not trees else "no padding" if trace.dropout else "prefix tree"
         self.description = f"fast ({rows}, {'fused FFN, ' if self.fused else ''}head on labels only)"
 
     def _patches(self) -> Iterator[Patch]:
         modules = [module for layer in self.layout.layers for module in layer.modules()]
         for module in modules:
-            if is_projection(module):
+            if is_frozen_linear(getattr(module, "base_layer", module)):
                 yield module, "forward", partial(project, module)
             elif norm := fast_norm(module):
                 yield module, "forward", norm
@@ -81,7 +74,8 @@ class FastEngine(Engine):
         return [[rest[i] for i in group] for group in groups] + [[i] for i in range(len(examples)) if alone[i]]
 
     def _shares(self, training: bool) -> bool:
-        return not (training and self.dropout)
+        """Examples that shared a token would also share its dropout mask."""
+        return not (training and self.trace.dropout)
 
     def _inputs(self, tree: Tree) -> dict[str, Any]:
         inputs: dict[str, Any] = {"input_ids": upload(tree.tokens, self.device)[None]}
@@ -111,12 +105,18 @@ class FastEngine(Engine):
         def head(states: Tensor) -> Tensor:
             hidden = states.squeeze(0).index_select(0, labels.nodes)
             projection = Projection.of(self.head)
-            results.append((hidden, *cross_entropy(hidden, projection, labels, self.layout.config, scale)))
+            results.append((hidden, *cross_entropy(hidden, projection, labels, self.trace.logit_rule, scale)))
             return states.new_zeros(1, 1, 1)
 
-        # Nothing reads the last layer's output at a position without a label.
-        rows = {len(self.layout.layers) - 1: labels.nodes}
-        ffns = [(ffn.module, "forward", partial(fused_ffn, ffn, rows=rows.get(ffn.layer))) for ffn in self.fused]
+        last = self.trace.last_ffn
+        ffns = [
+            (
+                ffn.module,
+                "forward",
+                partial(fused_ffn, ffn, rows=labels.nodes if last and last.path == ffn.path else None),
+            )
+            for ffn in self.fused
+        ]
         with patched([*self.patches, *ffns, (self.head, "forward", head)]):
             self.model(**self._inputs(tree))
             [(hidden, losses, dhidden)] = results

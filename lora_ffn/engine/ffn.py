@@ -82,6 +82,8 @@ class _GatedFfn(torch.autograd.Function):
 
 def fused_ffn(ffn: Ffn, x: Tensor, rows: Tensor | None = None) -> Tensor:
     """Stands in for the forward pass of a block that `is_fusable`. Given `rows`, the other tokens get zeros."""
+    if not all(map(is_projection, _matrices(ffn))):  # other adapters are active than when that was checked
+        return type(ffn.module).forward(ffn.module, x)
     matrices = [Projection.of(module) for module in _matrices(ffn)]
     adapters = [factor for matrix in matrices for factor in (matrix.a, matrix.b)]
     flat = x.flatten(0, -2)

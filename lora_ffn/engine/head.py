@@ -1,7 +1,6 @@
 """Cross-entropy and its gradient, on labelled positions only and a slice of the vocabulary at a time."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor
 from lora_ffn.data.tree import Tree
 from lora_ffn.engine.products import product
 from lora_ffn.engine.projection import Projection
+from lora_ffn.engine.softcap import soft_cap_, times_slope_
 from lora_ffn.engine.transfer import upload
 
 
@@ -41,20 +41,17 @@ class Labels:
         return cls(targets, *(upload(array, device) for array in arrays))
 
 
-def _logit_rule(config: Any) -> tuple[float, float | None]:
+@dataclass(frozen=True)
+class LogitRule:
     """What the family does to the head's output: a factor (Cohere, Granite), then a soft cap (Gemma)."""
-    factor = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    return factor, getattr(config, "final_logit_softcapping", None)
 
-
-def _slope(capped: Tensor, cap: float | None) -> Tensor | None:
-    """The derivative of cap · tanh(x / cap), from its value."""
-    return None if cap is None else capped.square().div_(-cap * cap).add_(1)
+    factor: float = 1.0
+    cap: float | None = None
 
 
 @torch.no_grad()
 def cross_entropy(
-    hidden: Tensor, head: Projection, labels: Labels, config: Any, scale: float | None
+    hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule, scale: float | None
 ) -> tuple[Tensor, Tensor | None]:
     """Each label's loss, and the gradient of `scale` times their sum with respect to `hidden` [rows, d_model].
 
@@ -62,7 +59,7 @@ def cross_entropy(
     largest logit so far, so no logits outlive their slice. The targets' terms are left out and added last in float32:
     for a well-learned label they nearly cancel.
     """
-    factor, cap = _logit_rule(config)
+    factor, cap = rule.factor, rule.cap
     weight, width = head.weight(hidden.dtype), slice_width(hidden.device)
     picked = torch.empty_like(labels.shares)
     largest = picked.new_full((len(hidden), 1), torch.finfo(picked.dtype).min)
@@ -74,24 +71,18 @@ def cross_entropy(
             logits += head.bias[tokens]
         if factor != 1:
             logits *= factor
-        if cap is not None:
-            logits.div_(cap).tanh_().mul_(cap)
-        slope = None if scale is None else _slope(logits, cap)
+        soft_cap_(logits, cap)
         places = labels.rows[pairs], labels.targets[pairs] - start
         picked[pairs] = logits[places]
         before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
-        shrink, odds = before.sub_(largest).exp_(), logits.sub_(largest).exp_()
+        shrink, odds = before.sub_(largest).exp_(), (logits.sub_(largest) if cap is None else logits - largest).exp_()
         total.mul_(shrink).add_(odds.sum(1, keepdim=True))
         if scale is not None:
-            odds.index_put_(places, odds.new_zeros(()))
-            if slope is not None:
-                odds *= slope
+            times_slope_(odds.index_put_(places, odds.new_zeros(())), logits, cap)
             direction.mul_(shrink).add_(product(odds.to(hidden.dtype), weight[tokens]))
     losses = largest[labels.rows, 0] - picked + total[labels.rows, 0].log()
     if scale is None:
         return losses[labels.pairs], None
-    misses = losses.neg().exp_() - labels.shares
-    if (slope := _slope(picked, cap)) is not None:
-        misses *= slope
+    misses = times_slope_(losses.neg().exp_() - labels.shares, picked, cap)
     direction.div_(total).index_add_(0, labels.rows, weight[labels.targets] * misses[:, None])
     return losses[labels.pairs], direction.mul_(labels.counts[:, None] * (scale * factor)).to(hidden.dtype)

@@ -1,24 +1,30 @@
-"""Check a fast engine against the plain one on a few tokens, on the user's own model and device."""
+"""Check a fast engine against the plain one on two rows, on the user's own model and device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.engine.base import Engine
+from lora_ffn.engine.base import Engine, patched
+from lora_ffn.engine.products import compute_dtype
+from lora_ffn.engine.projection import is_frozen_linear, project
 
-# Relative error of the losses and of the gradient. In 16 bits two correct engines differ by their rounding.
-TOLERANCES = {torch.float32: (1e-3, 1e-2), torch.float16: (2e-2, 0.15), torch.bfloat16: (5e-2, 0.35)}
+FLOORS = {"loss": 1e-3, "gradient": 1e-2}  # relative errors that always pass, and all that float32 is allowed
+MARGIN = 3  # in 16 bits: times the distance that rounding alone puts between two stock runs
+PROMPT_TOKENS = 56
+
+Figures = dict[str, Tensor]
 
 
 def _examples(vocabulary: int) -> list[Example]:
-    """Two rows that branch after a shared prefix. The second lies behind the first, where a leak would reach it."""
-    rows = [[101, 127, 113, 139, 107, 151, 163, 109], [101, 127, 113, 173, 131, 149]]
-    rows = [[token % vocabulary for token in row] for row in rows]
-    return [Example(row, [IGNORE, IGNORE, *row[2:]]) for row in rows]
+    """A long prompt with a short reply, and a row that branches off it and lies where a leak would reach it."""
+    first = [(101 + 37 * i) % vocabulary for i in range(PROMPT_TOKENS + 8)]
+    second = first[:6] + [(token + 1) % vocabulary for token in first[6:14]]
+    return [Example(row, [IGNORE] * (len(row) - 6) + row[-6:]) for row in (first, second)]
 
 
 @contextmanager
@@ -28,10 +34,11 @@ def nonzero_updates(model: Any) -> Iterator[None]:
     trainable = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     gradients = [p.grad for _, p in trainable]
     zeros = [p for name, p in trainable if "lora_B" in name and not p.any()]
+    device = model.get_input_embeddings().weight.device
     try:
         for parameter in zeros:
             parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.01)
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             yield
     finally:
         for parameter in zeros:
@@ -40,18 +47,55 @@ def nonzero_updates(model: Any) -> Iterator[None]:
             parameter.grad = gradient
 
 
-def measure(engine: Engine, training: bool) -> list[Tensor]:
-    """The probe's losses without dropout, and for `training` its gradient."""
-    examples = _examples(engine.layout.config.vocab_size)
-    losses = engine.run(examples, 0.125 if training else None, training=False)
-    gradients = [p.grad.flatten() for p in engine.trainable if training and p.grad is not None]
-    return [losses, torch.cat(gradients)] if training else [losses]
+class Probe:
+    """The stock model's figures, and how far rounding alone moves them."""
+
+    def __init__(self, plain: Engine, training: bool, dropout: bool) -> None:
+        """No two engines draw the same `dropout` masks, so then they are compared in eval mode."""
+        self.training, self.dropout = training, dropout
+        self.examples = _examples(plain.layout.config.vocab_size)
+        embedding = plain.model.get_input_embeddings()
+        dtype = embedding.weight.dtype
+        emulated = compute_dtype(dtype, plain.device) != dtype  # the same products, up to a hundred times sooner
+        linear = filter(is_frozen_linear, plain.model.modules()) if emulated else ()
+        with patched((module, "forward", partial(project, module)) for module in linear):
+            self.expected, self.bounds = self._measure(plain), FLOORS
+            if dtype.itemsize == 2:
+                with embedding.register_forward_hook(lambda _, __, output: _nudged(output)):
+                    rounding = self._errors(self._measure(plain))
+                self.bounds = {name: max(FLOORS[name], MARGIN * error) for name, error in rounding.items()}
+                # A dozen losses say little about their own rounding, and they can be the same by chance.
+                self.bounds["loss"] = max(self.bounds["loss"], 2 * torch.finfo(dtype).eps)
+
+    def mismatch(self, engine: Engine) -> str | None:
+        """What differs by more than rounding, if anything. Raises whatever a training step would."""
+        if self.training and self.dropout:
+            engine.run(self.examples[1:], 0.125, training=True)
+        for name, error in self._errors(self._measure(engine)).items():
+            if not error <= self.bounds[name]:
+                return (
+                    f"its {name} is {error:.1%} off the stock model's, where rounding explains {self.bounds[name]:.1%}"
+                )
+        return None
+
+    def _measure(self, engine: Engine) -> Figures:
+        losses = engine.run(self.examples, 0.125 if self.training else None, self.training and not self.dropout)
+        if not self.training:
+            return {"loss": losses}
+        return {
+            "loss": losses,
+            "gradient": torch.cat([p.grad.flatten() for p in engine.trainable if p.grad is not None]),
+        }
+
+    def _errors(self, figures: Figures) -> dict[str, float]:
+        return {
+            name: float((figures[name] - want).norm() / want.norm().clamp(min=1e-30))
+            for name, want in self.expected.items()
+        }
 
 
-def mismatch(measured: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> str | None:
-    """What differs by more than rounding, if anything."""
-    for name, got, want, tolerance in zip(("loss", "gradient"), measured, expected, TOLERANCES[dtype], strict=False):
-        error = float((got - want).norm() / want.norm().clamp(min=1e-30))
-        if not error <= tolerance:
-            return f"its {name} is {error:.1%} off the stock model's"
-    return None
+def _nudged(x: Tensor) -> Tensor:
+    """An eighth of the values moved by their last bit, which is enough for every later rounding to fall anew."""
+    factors = torch.ones(x.shape[-1], dtype=x.dtype, device=x.device)
+    factors[::8] += torch.finfo(x.dtype).eps
+    return x * factors

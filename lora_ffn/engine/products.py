@@ -60,5 +60,20 @@ def products(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     return result
 
 
+def float32_products(left: Tensor, right: Tensor) -> Tensor:
+    """`products`, without rounding the results to 16 bits."""
+    if left.dtype == torch.float32:
+        return products(left, right)
+    if left.is_cuda:
+        return torch.bmm(left, right, out_dtype=torch.float32)
+    # A CPU has no such call. Factors that came from bfloat16 lose nothing when oneDNN is allowed to narrow them again.
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16" if left.dtype == torch.bfloat16 else "ieee"
+    try:
+        return torch.bmm(left.float(), right.float())
+    finally:
+        matmul.fp32_precision = before
+
+
 def _is_cpu_float32(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32

@@ -16,17 +16,23 @@ def is_frozen_linear(module: nn.Module) -> bool:
     return known and not any(parameter.requires_grad for parameter in module.parameters())
 
 
+def _adapters(module: Any) -> list[str]:
+    """The names of the adapters that act in this layer at present."""
+    if not isinstance(module, LoraLayer) or module.disable_adapters:
+        return []
+    return [name for name in module.active_adapters if name in module.lora_A]
+
+
 def is_projection(module: Any) -> bool:
-    """Whether `Projection` computes what `module` does. DoRA, dropout and stacked adapters are left to PEFT."""
+    """Whether `Projection` computes what `module` does at present. DoRA, dropout and sums of adapters are PEFT's."""
     if not isinstance(module, LoraLayer):
         return is_frozen_linear(module)
-    name, *others = module.lora_A or [None]
-    return (
-        module.active_adapters == [name]
-        and not (others or module.lora_variant or module.lora_bias[name] or module.merged or module.disable_adapters)
-        and isinstance(module.lora_dropout[name], nn.Identity)
-        and is_frozen_linear(module.base_layer)
+    names = _adapters(module)
+    unusual = (
+        name in module.lora_variant or module.lora_bias[name] or not isinstance(module.lora_dropout[name], nn.Identity)
+        for name in names
     )
+    return is_frozen_linear(module.base_layer) and not (module.merged or len(names) > 1 or any(unusual))
 
 
 @dataclass(frozen=True)
@@ -48,9 +54,9 @@ class Projection:
         """Call this inside the forward pass: a sharded weight is whole only there."""
         base = getattr(module, "base_layer", module)
         frozen = base.weight, isinstance(base, Conv1D), base.bias
-        if base is module:
+        if not (names := _adapters(module)):
             return cls(*frozen)
-        [name] = module.active_adapters
+        [name] = names
         return cls(*frozen, module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
 
     def weight(self, dtype: torch.dtype) -> Tensor:
@@ -99,6 +105,8 @@ class _Project(torch.autograd.Function):
 
 
 def project(module: nn.Module, x: Tensor) -> Tensor:
-    """Stands in for the forward pass of a module that `is_projection`."""
+    """Stands in for the forward pass of a frozen linear layer, or of PEFT's layer around one."""
+    if not is_projection(module):
+        return type(module).forward(module, x)
     projection = Projection.of(module)
     return _Project.apply(projection, x.flatten(0, -2), projection.a, projection.b).unflatten(0, x.shape[:-1])

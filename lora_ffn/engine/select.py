@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import ExitStack
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,8 +13,11 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.fast import FastEngine, mixes_only_by_attention
 from lora_ffn.engine.memory import fit_passes
 from lora_ffn.engine.plain import PlainEngine
-from lora_ffn.engine.probe import measure, mismatch, nonzero_updates
+from lora_ffn.engine.probe import Probe, nonzero_updates
+from lora_ffn.engine.trace import trace
 from lora_ffn.errors import LoraFfnError
+
+log = logging.getLogger(__name__)
 
 
 def open_engine(
@@ -25,25 +29,35 @@ def open_engine(
     """
     options = EngineOptions.part_of(options)
     plain = PlainEngine(model, options)
-    engine: Engine = plain
-    if options.engine != "plain":
-        with nonzero_updates(model), ExitStack() as thaw:
-            # The fast routines have no gradient for base weights, which matters only in training.
-            for parameter in () if training else plain.trainable:
-                thaw.callback(parameter.requires_grad_(False).requires_grad_, True)
-            engine = _probed(plain, options, training, plain.sharded or (training and together))
-    engine.options = fit_passes(engine, longest, training)
-    return engine
+    plain.options = fit_passes(plain, longest, training)
+    if options.engine == "plain":
+        return plain
+    with nonzero_updates(model), ExitStack() as thaw:
+        # The fast routines have no gradient for base weights, which matters only in training.
+        for parameter in () if training else plain.trainable:
+            thaw.callback(parameter.requires_grad_(False).requires_grad_, True)
+        fast, problem = _probed(plain, options, longest, training, plain.sharded or (training and together))
+    if fast is None and options.engine == "fast":
+        raise LoraFfnError(f"The fast engine cannot serve this model ({problem}). Pass --engine plain.")
+    if fast is None:
+        log.warning("Using the plain engine: the fast one cannot serve this model (%s).", problem)
+    elif problem:
+        log.warning("Taking a row at a time: the prefix tree failed (%s).", problem)
+    return fast or plain
 
 
-def _probed(plain: PlainEngine, options: EngineOptions, training: bool, together: bool) -> Engine:
-    expected = measure(plain, training)
-    dtype = plain.model.get_input_embeddings().weight.dtype
+def _probed(
+    plain: PlainEngine, options: EngineOptions, longest: int, training: bool, together: bool
+) -> tuple[FastEngine | None, str | None]:
+    """The first fast engine that passes the probe, and why the last one that did not failed."""
+    traced = cache(partial(trace, plain.model, plain.layout))
+    probe = cache(lambda: Probe(plain, training, traced().dropout))
     earlier = None
     for trees in [True, False] if mixes_only_by_attention(plain.layout) else [False]:
         try:
-            fast = FastEngine(plain.model, options, trees)
-            problem = mismatch(measure(fast, training), expected, dtype)
+            fast = FastEngine(plain.model, options, traced(), trees)
+            fast.options = fit_passes(fast, longest, training)
+            problem = probe().mismatch(fast)
         except Exception as error:  # an unknown architecture can fail in any way
             problem = f"{type(error).__name__}: {error}".splitlines()[0]
         if together and dist.is_available() and dist.is_initialized():
@@ -51,11 +65,6 @@ def _probed(plain: PlainEngine, options: EngineOptions, training: bool, together
             dist.all_reduce(failures)
             problem = (problem or "it failed on another rank") if failures else None
         if problem is None:
-            if earlier:
-                logging.getLogger(__name__).warning("Taking a row at a time: the prefix tree failed (%s).", earlier)
-            return fast
+            return fast, earlier
         earlier = problem
-    if options.engine == "fast":
-        raise LoraFfnError(f"The fast engine cannot serve this model ({problem}). Pass --engine plain.")
-    logging.getLogger(__name__).warning("Using the plain engine: the fast one cannot serve this model (%s).", problem)
-    return plain
+    return None, earlier

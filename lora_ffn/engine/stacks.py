@@ -42,7 +42,7 @@ class Stacks:
 
     @classmethod
     def of(cls, tree: Tree, window: int | None, heads: int, key: Tensor) -> "Stacks":
-        """Masks get the dtype and device of `key` [key heads, nodes, width]."""
+        """For `key` [key heads, nodes, width]."""
         count, key_heads = len(tree.tokens), len(key)
         # A taller block has more masked pairs, and a lower one copies its ancestors more often.
         height = min(128, LANE * math.ceil(math.sqrt(tree.positions.mean() + 1) / 8)) if key.is_cpu else 512
@@ -63,7 +63,7 @@ class Stacks:
             for i, (nodes, seen) in enumerate(members):
                 keys[i, : len(seen)], hidden[i, :, : len(seen)] = seen, tree.hidden(nodes, seen, window)
             first = hidden.any(axis=(0, 1)).argmax() // LANE * LANE
-            mask = additive_mask(hidden[:, None, :, None, first:], key)
+            mask = additive_mask(hidden[:, None, :, None, first:], key.new_empty(0).float())
             batch = slice(start * key_heads, (start + len(members)) * key_heads)
             stacks.append(Stack(batch, upload(pairs(keys), key.device), mask))
             start += len(members)

@@ -30,6 +30,10 @@ def tune_process() -> None:
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
         os.environ["OMP_NUM_THREADS"] = str(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    # A thread that spins for milliseconds while it waits starves the threads of a second run, and then its own.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+        os.environ.setdefault("KMP_BLOCKTIME", "0")
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages for large tensors
     # oneDNN builds a kernel for each shape, and few shapes outlive their pass. Its two caches would grow by a gigabyte.

@@ -51,6 +51,17 @@ def free_memory(device: torch.device | str) -> int:
     return free
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA's allocator has an exception of its own. MPS's and the CPU's raise a plain `RuntimeError`."""
+    said = any(words in str(error) for words in ("out of memory", "can't allocate memory", "not enough memory"))
+    return said or isinstance(error, torch.OutOfMemoryError)
+
+
+def release_cached_memory(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.get_device_module(device).empty_cache()
+
+
 def release_freed_memory() -> None:
     """Hand back to the system what glibc's allocator holds but nothing uses."""
     if platform.libc_ver()[0] == "glibc":

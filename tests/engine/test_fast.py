@@ -5,11 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from peft import LoraConfig
 
 from lora_ffn import STRATEGIES, add_adapters
 from lora_ffn.data.tree import build_tree
 from lora_ffn.engine import attention, head, products, stacked_attention, stacks
 from lora_ffn.engine.projection import Projection, project
+from lora_ffn.engine.trace import trace
+from lora_ffn.model.layout import find_layout
 from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply, stock
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
@@ -165,6 +168,94 @@ def test_a_well_learned_label_keeps_its_small_gradient_in_bfloat16():
     weight = torch.eye(8).bfloat16()
     hidden = 10 * weight[:1]
     labels = head.Labels.of(build_tree([reply([3], [0])]), hidden.device)
-    _, gradient = head.cross_entropy(hidden, Projection(weight, False, None), labels, None, 1.0)
+    _, gradient = head.cross_entropy(hidden, Projection(weight, False, None), labels, head.LogitRule(), 1.0)
     expected = hidden.double().softmax(1) - weight[:1]
     torch.testing.assert_close(gradient.double(), expected, rtol=0.01, atol=0)
+
+
+def gradient_error(gradients, exact):
+    norm = torch.nn.utils.get_total_norm
+    return float(norm([gradients[name] - exact[name] for name in exact]) / norm(exact.values()))
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("sizes", [(5, 20), (2, 60)])
+def test_large_query_and_key_biases_cost_no_more_accuracy_than_in_stock_bfloat16(monkeypatch, native, sizes):
+    """Qwen2's reach the hundreds, in the channels that RoPE turns slowest. One model's rounding is mostly luck."""
+    monkeypatch.setattr(products, "has_bfloat16", lambda device: native)
+    products.compute_dtype.cache_clear()
+    ours = theirs = 0
+    for seed in range(4):
+        model = tiny_model("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, rope_theta=1e6)
+        torch.manual_seed(seed)
+        for layer in model.model.layers:
+            for projection, size in zip((layer.self_attn.q_proj, layer.self_attn.k_proj), sizes, strict=True):
+                projection.bias.data.view(-1, 2, 32)[..., -2:].normal_(std=size)
+        engine, rows = fast(model.bfloat16(), "all_linear"), branching_rows(prefix=60, length=40)
+        _, exact = stock(copy.deepcopy(engine.model).float(), rows)
+        engine.backward(rows, 0.1)
+        ours += gradient_error({name: engine.model.get_parameter(name).grad for name in exact}, exact)
+        theirs += gradient_error(stock(engine.model, rows)[1], exact)
+    products.compute_dtype.cache_clear()
+    assert ours <= theirs
+
+
+def test_attention_dropout_has_the_gradient_of_its_own_masks():
+    """Also under a soft cap, which no fused kernel offers."""
+    tree = build_tree(branching_rows(prefix=3, count=2, length=3))
+    query, key, value = (torch.randn(heads, len(tree.tokens), 4, requires_grad=True) for heads in (2, 1, 1))
+
+    def attend(*inputs):
+        torch.manual_seed(0)
+        return attention.TreeAttention(tree)(*inputs, 0.5, None, 2.0, 0.3)
+
+    assert not torch.allclose(
+        attend(query, key, value), attention.TreeAttention(tree)(query, key, value, 0.5, None, 2.0, 0)
+    )
+    assert torch.autograd.gradcheck(attend, (query, key, value), eps=1e-2, atol=2e-3, rtol=1e-2)
+
+
+def test_gemma_2_trains_with_attention_dropout():
+    engine = fast(tiny_model("gemma2", head_dim=8, attention_dropout=0.1, attn_implementation="eager"))
+    first, second = engine.backward([reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
+    assert engine.trees and first != second
+
+
+def test_dropout_that_never_runs_leaves_sharing_on():
+    assert "prefix tree" in fast(tiny_model("gpt_neox", classifier_dropout=0.1), "full").description
+
+
+def test_the_adapter_can_be_switched_off_or_exchanged_while_the_engine_is_open():
+    engine, rows = fast(strategy="all_linear"), branching_rows()
+    with engine.model.disable_adapter():
+        losses = engine.losses(rows)
+    torch.testing.assert_close(losses, stock(add_adapters(tiny_model()), rows)[0])
+    for name, dora in (("other", False), ("dora", True)):
+        engine.model.add_adapter(name, LoraConfig(target_modules=["up_proj"], init_lora_weights=False, use_dora=dora))
+        engine.model.set_adapter(name)
+        torch.testing.assert_close(engine.losses(rows), stock(engine.model, rows)[0])
+
+
+def test_an_ffn_that_runs_twice_is_computed_at_every_position():
+    model = tiny_model(num_hidden_layers=3)
+    model.model.layers[1].mlp = model.model.layers[2].mlp
+    assert fast().trace.last_ffn.layer == 1
+    assert trace(model, find_layout(model)).last_ffn is None
+
+
+def test_an_ffn_that_attention_follows_is_computed_at_every_position():
+    model = tiny_model()
+    layer = model.model.layers[1]
+    layer.forward = lambda x, **inputs: (y := x + layer.mlp(x)) + layer.self_attn(y, **inputs)[0]
+    assert_matches_stock(fast(model), branching_rows())
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("hyperclovax", {"logits_scaling": 4.0}),
+        ("recurrent_gemma", {"logits_soft_cap": 0.5, "block_types": ["recurrent", "attention"], "lru_width": 32}),
+    ],
+)
+def test_what_follows_the_head_is_learned_from_the_model(family, settings):
+    assert_matches_stock(fast(tiny_model(family, **settings)), branching_rows())

@@ -3,6 +3,8 @@ import torch
 
 from lora_ffn import LoraFfnError, add_adapters
 from lora_ffn.config.engine import EngineOptions
+from lora_ffn.engine import probe
+from lora_ffn.engine.projection import Projection
 from lora_ffn.engine.select import open_engine
 from tests.engine.oracle import assert_matches_stock, branching_rows
 from tests.tiny import randomize_adapters, tiny_model
@@ -15,7 +17,7 @@ def engine_for(model=None, **options):
 
 def with_unusual_head():
     model = tiny_model()
-    model.lm_head.register_forward_hook(lambda module, inputs, logits: 3 * logits)
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits.abs())
     return model
 
 
@@ -55,17 +57,18 @@ def test_activation_checkpointing_recomputes_and_gives_the_same_gradients(name):
     assert len(calls) == 2
 
 
-def fail_above(engine, tokens):
+def fail_above(engine, tokens, error=torch.OutOfMemoryError):
     def hook(module, inputs):
         if engine.model.training and inputs[0].shape[1] > tokens:
-            raise torch.OutOfMemoryError
+            raise error
 
     engine.layout.layers[1].register_forward_pre_hook(hook)
 
 
-def test_out_of_memory_repeats_the_step_in_smaller_passes(caplog):
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated)")])
+def test_out_of_memory_repeats_the_step_in_smaller_passes(caplog, error):
     engine = engine_for()
-    fail_above(engine, 40)
+    fail_above(engine, 40, error)
     assert_matches_stock(engine, branching_rows())
     assert engine.options.micro_batch_tokens < 80
     assert "Out of memory" in caplog.text
@@ -101,3 +104,19 @@ def test_a_model_with_its_own_checkpointing_gets_the_same_gradients(reentrant):
     model = tiny_model()
     model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     assert_matches_stock(engine_for(model), branching_rows())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_probe_sees_a_gradient_that_is_a_fifth_too_small(monkeypatch, caplog, dtype):
+    backward = Projection.backward
+    monkeypatch.setattr(Projection, "backward", lambda self, dy, *rest: backward(self, 0.8 * dy, *rest))
+    monkeypatch.setattr(probe, "project", lambda module, x: type(module).forward(module, x))
+    assert engine_for(tiny_model(num_hidden_layers=1).to(dtype)).name == "plain"
+    assert "its gradient is" in caplog.text
+
+
+def test_the_probe_runs_in_training_mode():
+    model = tiny_model()
+    norm = model.model.layers[0].input_layernorm
+    norm.forward = lambda x: type(norm).forward(norm, x) * (1 + norm.training)  # which the fast norm would lose
+    assert engine_for(model).name == "plain"
