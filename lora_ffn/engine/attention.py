@@ -42,6 +42,9 @@ class TreeAttention:
         dropout: float,
     ) -> Tensor:
         """[heads, nodes, width] -> [nodes, heads, width]"""
+        if key.itemsize > value.itemsize:  # rotated in float32. Softmax ignores what all keys have in common.
+            key = key if softcap else key - key.detach().mean(1, keepdim=True)
+            query, key = query.to(value.dtype), key.to(value.dtype)
         plain = not dropout and softcap is None
         if plain and has_varlen_kernel(query, value) and (chains := self.chains(query.device)):
             return varlen_attention(query, key, value, chains, scale, window)

@@ -17,6 +17,7 @@ from lora_ffn.engine.ffn import fused_ffn, is_fusable
 from lora_ffn.engine.head import Labels, cross_entropy
 from lora_ffn.engine.pointwise import fast_norm, fast_rotary
 from lora_ffn.engine.projection import Projection, is_frozen_linear, project
+from lora_ffn.engine.rotation import float32_rotation
 from lora_ffn.engine.trace import Trace
 from lora_ffn.engine.transfer import upload
 from lora_ffn.model.layout import Layout
@@ -63,6 +64,7 @@ class FastEngine(Engine):
                 yield source, "apply_rotary_pos_emb", rotary
         if self.trees:
             yield self.layout.config, "_attn_implementation_internal", IMPLEMENTATION
+            yield from float32_rotation(self.model, self.layout)
 
     def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
         alone = [not self.trees or len(example.input_ids) > self.rope_length for example in examples]

@@ -67,7 +67,7 @@ def float32_products(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.bmm(left, right, out_dtype=torch.float32)
     # A CPU has no such call. Factors that came from bfloat16 lose nothing when oneDNN is allowed to narrow them again.
-    matmul = torch.backends.mkldnn.matmul
+    matmul = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16" if left.dtype == torch.bfloat16 else "ieee"
     try:
         return torch.bmm(left.float(), right.float())

@@ -59,6 +59,10 @@ class Projection:
         [name] = names
         return cls(*frozen, module.lora_A[name].weight, module.lora_B[name].weight, module.scaling[name])
 
+    def __call__(self, x: Tensor) -> Tensor:
+        """y for x [..., in], recorded by autograd."""
+        return _Project.apply(self, x.flatten(0, -2), self.a, self.b).unflatten(0, x.shape[:-1])
+
     def weight(self, dtype: torch.dtype) -> Tensor:
         if state := getattr(self.stored, "quant_state", None):
             from bitsandbytes.functional import dequantize_4bit
@@ -108,5 +112,4 @@ def project(module: nn.Module, x: Tensor) -> Tensor:
     """Stands in for the forward pass of a frozen linear layer, or of PEFT's layer around one."""
     if not is_projection(module):
         return type(module).forward(module, x)
-    projection = Projection.of(module)
-    return _Project.apply(projection, x.flatten(0, -2), projection.a, projection.b).unflatten(0, x.shape[:-1])
+    return Projection.of(module)(x)

@@ -18,7 +18,7 @@ from lora_ffn.model.layout import Ffn, Layout
 class Trace:
     logit_rule: LogitRule
     last_ffn: Ffn | None
-    """The block, if any, that runs once and after every other matrix. Its output matters only where there are labels."""
+    """The block, if any, that runs once and after every other matrix. Its output matters only at labels."""
     dropout: bool
     """Training draws random numbers that change the output."""
 
