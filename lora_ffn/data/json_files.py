@@ -70,7 +70,8 @@ def _parse_line(line: str) -> Any:
     except InvalidRow as error:
         return error
     except JSONDecodeError as error:
-        return InvalidRow(f"it is not valid JSON ({error.msg}, column {error.pos + 1}). Write one whole object a line.")
+        cause = f'{error.msg}, column {error.pos + 1}, at "{line[error.pos : error.pos + 20].strip()}"'
+        return InvalidRow(f"it is not valid JSON ({cause}). Write one whole object a line, and nothing else.")
 
 
 class _Scanner:

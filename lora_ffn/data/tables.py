@@ -17,7 +17,7 @@ MAX_TITLE_ROWS = 50
 _SENTENCE_OR_NUMBER = re.compile(r".*[.?!。？！]|(\S+\s+){4}.*|-?\d+", re.DOTALL)
 
 
-def _header_index(records: Iterable[list[Any]], named: Set[str]) -> int | None:
+def header_index(records: Iterable[list[Any]], named: Set[str]) -> int | None:
     """The first record with column names that are known or `named`. What stands above it is a title or a comment."""
     only_titles = True
     for index, cells in enumerate(islice(records, MAX_TITLE_ROWS)):
@@ -61,7 +61,7 @@ def _records(text: Iterator[str], path: Path, named: Set[str]) -> Iterator[list[
             if len(line) > MAX_ROW_CHARACTERS:
                 return
 
-    start = _header_index(opening(), named) or 0
+    start = header_index(opening(), named) or 0
     yield from ([] for _ in range(start))
     dialect = _dialect(next(filter(str.strip, top[start:]), ""), delimiters)
     number = start + 1
@@ -84,7 +84,7 @@ def read_table(name: str, records: Iterator[list[Any]], named: Set[str], *, ragg
         (number, cells) for number, cells in enumerate(records, 1) if not all(map(is_blank, cells))
     )
     top = list(islice(filled, MAX_TITLE_ROWS))
-    start = _header_index((cells for _, cells in top), named)
+    start = header_index((cells for _, cells in top), named)
     filled = chain(top[start:], filled)
     header_number, header_cells = next(filled, (0, []))
     header = [str(cell).strip() for cell in header_cells]
@@ -110,7 +110,9 @@ def read_table(name: str, records: Iterator[list[Any]], named: Set[str], *, ragg
                 "Otherwise put quotes around cells that hold a comma."
             )
         if len(cells) != len(header) or stray:
-            problem = f"it has {len(cells)} cells and the header names {len(columns)}."
+            problem = (
+                f'it has {len(cells)} cells and the header names {len(columns)}. It begins "{str(cells[0])[:30]}".'
+            )
             yield place, InvalidRow(f"{problem} Give each column one cell, quoted if it holds a comma or line break.")
         elif cells == header_cells:
             yield place, InvalidRow("it repeats the header. Delete it.")

@@ -2,46 +2,58 @@
 
 import re
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Set
 from contextlib import closing
+from dataclasses import dataclass, field
 from datetime import date
 from decimal import ROUND_HALF_UP, Decimal, localcontext
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 from zlib import error as ZlibError
 
-from lora_ffn.data.tables import read_table
+from lora_ffn.data.tables import MAX_TITLE_ROWS, header_index, read_table
 from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, Rows, Unreadable, is_blank
 from lora_ffn.errors import LoraFfnError
 
 MAX_ROW_BYTES = 4 * MAX_ROW_CHARACTERS
 _ROW_OR_STRING = re.compile(rb"<(?:\w+:)?(?:row|si)[\s>]")
 _FORMULA = re.compile(rb"<(?:\w+:)?f[\s>/]")
+_MERGED = re.compile(rb'mergeCell ref="(\w+:\w+)"')
 _UNCALCULATED = Unreadable(
     "holds a formula with no stored result. Open the workbook in a spreadsheet program and save it."
 )
 
 
+@dataclass
+class _Survey:
+    """What openpyxl does not tell about a workbook that it streams."""
+
+    has_formulas: bool = False
+    stale: bool = False
+    """The stored results of formulas await calculation."""
+    merged: dict[str, set[bytes]] = field(default_factory=dict)
+    """The merged ranges in each part of the archive."""
+
+
 def read_workbook(path: Path, sheet_name: str | None, named: Set[str]) -> Rows:
     try:
-        has_formulas, stale = _survey(path)
+        survey = _survey(path)
         with closing(_open(path, data_only=True)) as workbook:
-            sheet = _choose_sheet(workbook.worksheets, sheet_name, path)
-            rows = _calculated(sheet, path, stale) if has_formulas else (list(map(_shown, row)) for row in sheet.rows)
+            sheet = _choose_sheet(workbook.worksheets, sheet_name, path, named)
+            rows = _calculated(sheet, path, survey.stale) if survey.has_formulas else _cells(sheet)
+            rows = _unmerged(rows, survey.merged.get(sheet._worksheet_path, set()))
             records = ([*dropwhile(is_blank, reversed(row))][::-1] for row in rows)
             yield from read_table(f'{path}, sheet "{sheet.title}"', records, named, ragged=True)
     except (OSError, BadZipFile, ZlibError, KeyError, ValueError, SyntaxError) as error:
         raise LoraFfnError(f"Cannot read {path} as a workbook ({error}). Save it again as .xlsx or CSV.") from None
 
 
-def _survey(path: Path) -> tuple[bool, bool]:
-    """Whether there are formulas, and whether their results await calculation.
-
-    A row over the limit is refused here, because openpyxl would unpack it whole.
-    """
-    has_formulas = stale = False
+def _survey(path: Path) -> _Survey:
+    """A row over the limit is refused here, because openpyxl would unpack it whole."""
+    survey = _Survey()
     with ZipFile(path) as archive:
         for name in archive.namelist():
             if not re.search(r"(worksheets/[^/]+|sharedStrings|workbook)\.xml$", name):
@@ -49,13 +61,14 @@ def _survey(path: Path) -> tuple[bool, bool]:
             with archive.open(name) as member:
                 chunk, since_row = b"", 0
                 while more := member.read(2**20):
-                    chunk = chunk[-32:] + more  # a tag may span two reads
+                    chunk = chunk[-64:] + more  # a tag may span two reads
                     since_row = 0 if _ROW_OR_STRING.search(chunk) else since_row + len(more)
                     if since_row > MAX_ROW_BYTES:
                         raise LoraFfnError(f"{path} holds a row that is too large: {TOO_LARGE}")
-                    has_formulas |= bool(_FORMULA.search(chunk))
-                    stale |= b'fullCalcOnLoad="1"' in chunk
-    return has_formulas, stale
+                    survey.has_formulas |= bool(_FORMULA.search(chunk))
+                    survey.stale |= b'fullCalcOnLoad="1"' in chunk
+                    survey.merged.setdefault(name, set()).update(_MERGED.findall(chunk))
+    return survey
 
 
 def _open(path: Path, *, data_only: bool) -> Any:
@@ -66,6 +79,33 @@ def _open(path: Path, *, data_only: bool) -> Any:
     for sheet in workbook.worksheets:
         sheet.reset_dimensions()  # some programs store a wrong size, which would hide rows
     return workbook
+
+
+def _cells(sheet: Any) -> Iterator[list[str | Unreadable]]:
+    return (list(map(_shown, row)) for row in sheet.rows)
+
+
+def _unmerged(rows: Iterator[list[Any]], ranges: Set[bytes]) -> Iterator[list[Any]]:
+    """A cell that is merged down a column is shown in each of its rows, but stored only in the first."""
+    from openpyxl.utils import range_boundaries
+
+    starts = defaultdict(list)
+    for left, top, _, bottom in (range_boundaries(cells.decode()) for cells in ranges):
+        starts[top].append((left - 1, bottom))
+    spanning: list[tuple[int, int, Any]] = []
+    for number, row in enumerate(rows, 1):
+        spanning = [span for span in spanning if span[1] >= number]
+        for column, _, value in spanning if not all(map(is_blank, row)) else ():
+            row += [""] * (column + 1 - len(row))
+            row[column] = value
+        spanning += [(column, bottom, row[column]) for column, bottom in starts.get(number, ()) if column < len(row)]
+        yield row
+
+
+def _is_notes(sheet: Any, named: Set[str]) -> bool:
+    """Lines of text with no column names, as on a "Read me" sheet."""
+    top = list(islice(_cells(sheet), MAX_TITLE_ROWS))
+    return header_index(top, named) is None and all(sum(not is_blank(cell) for cell in row) < 2 for row in top)
 
 
 def _calculated(sheet: Any, path: Path, stale: bool) -> Iterator[list[str | Unreadable]]:
@@ -81,9 +121,10 @@ def _calculated(sheet: Any, path: Path, stale: bool) -> Iterator[list[str | Unre
             yield list(map(shown, results, sources))
 
 
-def _choose_sheet(sheets: list[Any], name: str | None, path: Path) -> Any:
+def _choose_sheet(sheets: list[Any], name: str | None, path: Path, named: Set[str]) -> Any:
     if name is None:
         chosen = [s for s in sheets if s.sheet_state == "visible" and any(map(any, s.values))] or sheets[:1]
+        chosen = [sheet for sheet in chosen if not _is_notes(sheet, named)] or chosen
     else:
         chosen = [sheet for sheet in sheets if sheet.title.casefold() == name.casefold()]
     if len(chosen) != 1:

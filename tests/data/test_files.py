@@ -401,3 +401,14 @@ def test_terminal_codes_in_an_error_are_spelt_out(monkeypatch, capsys, tmp_path)
     with pytest.raises(SystemExit):
         cli.main([])
     assert 'two columns are named "\\x1b[31m"' in capsys.readouterr().err
+
+
+def test_a_merged_cell_belongs_to_each_of_its_rows_and_a_sheet_of_notes_is_passed_over(tmp_path):
+    workbook = openpyxl.Workbook()
+    workbook.active.append(["Collected in spring."])
+    sheet = workbook.create_sheet("Rows")
+    for row in (["question", "answer", "system"], ["q", "a", "Be brief."], ["r", "b"], ["s", "c"]):
+        sheet.append(row)
+    sheet.merge_cells("C2:C3")
+    workbook.save(path := tmp_path / "a.xlsx")
+    assert texts(path) == [["Be brief.", "q", "a"], ["Be brief.", "r", "b"], ["s", "c"]]
