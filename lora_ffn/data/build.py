@@ -24,7 +24,7 @@ NOTES = {
     "special": "with a special token's spelling in the text, which is trained as ordinary text",
     "returns": "with Windows line breaks (CR) inside the text, which are trained as they are",
     "trailing": "with messages after the last learned reply, which teach nothing",
-    "altered": "with a reply that the chat template trims or changes (as of leading or trailing white space), "
+    "altered": "with a reply that the chat template trims or changes (white space at its ends, for example), "
     "which is learned as the template writes it",
 }
 

@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from lora_ffn.data.corpus import FILES, SUMMARY
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.storage import SCRATCH, atomic_write
+from lora_ffn.storage import SCRATCH, WriteError, atomic_write
 
 DEFAULT_GB = 10
 CHECKSUMS = "checksums"  # written last; its time is that of the entry's last use
@@ -43,7 +43,7 @@ def _size_limit() -> float:
 @cache
 def _code_digest() -> bytes:
     """Of this package's source, so that no release reads what another one wrote."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))).digest()
 
 
 class Entry:
@@ -72,7 +72,7 @@ def cached_entry(key: Iterable[str], build: Callable[[Path], None]) -> Entry:
             if not _is_intact(folder):
                 _delete(folder)
                 folder.mkdir(mode=0o700)  # it holds the user's text
-                with atomic_write(folder, last=CHECKSUMS) as stage, _explained():  # its own advice is about --output
+                with atomic_write(folder, last=CHECKSUMS) as stage:
                     build(stage)
                     (stage / CHECKSUMS).write_bytes(_checksums(stage, folder.name))
             entry = Entry(folder)
@@ -84,9 +84,10 @@ def cached_entry(key: Iterable[str], build: Callable[[Path], None]) -> Entry:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, WriteError) as error:
+        cause = error if isinstance(error, OSError) else error.__context__
         raise LoraFfnError(
-            f"Cannot write the token cache in {cache_root()}: {error.strerror or error}. "
+            f"Cannot write the token cache in {cache_root()}: {getattr(cause, 'strerror', None) or cause}. "
             "Free some space, or set LORA_FFN_CACHE to another folder."
         ) from None
 

@@ -5,12 +5,12 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig
 
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.files import local_folder, weight_files
 from lora_ffn.model.load import load_config, load_model
 from lora_ffn.model.tokens import check_special_tokens, learned_special_tokens, twins
 from lora_ffn.training.job import Job
@@ -34,26 +34,20 @@ def _in_doubt(job: Job) -> bool:
     if not tokens:
         return False
 
-    if heads := _heads(_folder(job), job.vocabulary.head):
+    if heads := _heads(local_folder(job.config.model, job.config.revision), job.vocabulary.head):
         return any(twins(head, tokens) for head in heads)
     stop = job.chat.stop_ids[0]
     return bool(job.config.chat_template) or (stop in tokens and stop not in _declared_stops(job))
 
 
-def _folder(job: Job) -> Path | None:
-    if (local := Path(job.config.model).expanduser()).is_dir():
-        return local
-    cached = try_to_load_from_cache(job.config.model, "config.json", revision=job.config.revision)
-    return Path(cached).parent if isinstance(cached, str) else None
-
-
 def _heads(folder: Path | None, rows: int) -> list[Tensor]:
     """The checkpoint's head, mapped from its file. Where it is tied or oddly named, each matrix with as many rows."""
     found = {}
-    for path in folder.glob("*.safetensors") if folder else ():
-        with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-            found |= {name: file.get_tensor(name) for name, shape in shapes.items() if shape[:-1] == [rows]}
+    with suppress(OSError, ValueError, KeyError, SafetensorError):  # loading the model would say what is wrong
+        for path in weight_files(folder) if folder else ():
+            with safe_open(path, "pt") as file:
+                shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
+                found |= {name: file.get_tensor(name) for name, shape in shapes.items() if shape[:-1] == [rows]}
     return [tensor for name, tensor in found.items() if name.endswith("lm_head.weight")] or list(found.values())
 
 

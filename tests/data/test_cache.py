@@ -9,6 +9,7 @@ from lora_ffn.data import prepare as prepare_module
 from lora_ffn.data.cache import CHECKSUMS
 from lora_ffn.data.corpus import FILES, SUMMARY
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.storage import SCRATCH
 from tests.data.rows import prepared
 from tests.tiny import tiny_tokenizer
 
@@ -80,10 +81,10 @@ def test_an_entry_in_use_stays_whatever_the_limit(root, monkeypatch):
 
 def test_what_stopped_processes_left_is_removed_and_nothing_else(root):
     stale, old, building, foreign = (digit * 32 for digit in "1234")
-    for name in (f"{stale}/.partial/ids", f"{stale}.lock", f"{stale}.{old}.lock", f"{old}.partial/ids"):
+    for name in (f"{stale}/{SCRATCH}0/ids", f"{stale}.lock", f"{stale}.{old}.lock", f"{old}.partial/ids"):
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         (root / name).touch()
-    kept = [root / building / ".partial" / "ids", root / foreign / "thesis.txt", root / "notes" / "ids"]
+    kept = [root / building / SCRATCH / "ids", root / foreign / "thesis.txt", root / "notes" / "ids"]
     for path in kept:
         path.parent.mkdir(parents=True)
         path.touch()
