@@ -66,7 +66,7 @@ def plan_variants(
     def plan(config: TrainConfig) -> Job:
         key = key_of(config, DataOptions) + f"{config.model}@{config.revision}"
         rows = prepared.get(key, given.rows)
-        job = plan_job(config, world, **vars(given) | {"rows": rows}, fingerprints=fingerprints)
+        job = plan_job(config, world, **vars(replace(given, rows=rows)), fingerprints=fingerprints)
         prepared[key] = job.data
         return job
 

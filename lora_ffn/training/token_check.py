@@ -42,7 +42,7 @@ def _in_doubt(job: Job) -> bool:
 
 def _heads(folder: Path | None, rows: int) -> list[Tensor]:
     """The checkpoint's head, mapped from its file. Where it is tied or oddly named, each matrix with as many rows."""
-    found = {}
+    found: dict[str, Tensor] = {}
     with suppress(OSError, ValueError, KeyError, SafetensorError):  # loading the model would say what is wrong
         for path in weight_files(folder) if folder else ():
             with safe_open(path, "pt") as file:
