@@ -146,3 +146,22 @@ def test_a_reply_ends_with_the_context_and_a_full_context_is_refused():
     assert [was_cut_off(model, [40] * 510, [7] * length, 5) for length in (1, 2)] == [False, True]
     with pytest.raises(LoraFfnError, match="Prompt 2 has 512 tokens"):
         complete(model, [[40], [40] * 512], [], max_new_tokens=5)
+
+
+@pytest.mark.parametrize("family", ["llama", "lfm2"])
+def test_one_long_prompt_does_not_widen_the_short_ones(family, monkeypatch):
+    model = (
+        FAMILIES[family](max_position_embeddings=2048) if family in HYBRID else tiny_model(max_position_embeddings=2048)
+    )
+    short, long = [[40 + i, 50, 60] for i in range(40)], [[55] * 700]
+    shapes, feed = watch(model), cache.SharedCache.feed
+    monkeypatch.setattr(
+        cache.SharedCache, "feed", lambda self, ids, *rest: shapes.append(ids.shape) or feed(self, ids, *rest)
+    )
+
+    def run(prompts):
+        shapes.clear()
+        return complete(model, prompts, [], max_new_tokens=3), sum(shape.numel() for shape in shapes)
+
+    (first, short_cost), (second, long_cost) = run(short), run(long)
+    assert run(short + long) == (first + second, short_cost + long_cost)

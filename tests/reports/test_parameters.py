@@ -134,3 +134,13 @@ def test_bare_dimensions_do_not_import_torch():
         "assert not {'torch', 'transformers'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+def test_a_strategy_that_training_refuses_is_not_counted():
+    model = tiny_model("gpt_oss", head_dim=8, num_local_experts=4, num_experts_per_tok=2)
+    report = parameter_report(model=model)
+    assert set(report.unavailable) == {"minimal", "minimal_up"}
+    for strategy, reason in report.unavailable.items():
+        with pytest.raises(LoraFfnError) as refusal:
+            add_adapters(model, strategy)
+        assert str(refusal.value) == reason
