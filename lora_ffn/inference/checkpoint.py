@@ -14,7 +14,7 @@ from transformers.utils import cached_file
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import FIRST_VALUES
-from lora_ffn.model.load import empty_model, import_bitsandbytes
+from lora_ffn.model.load import empty_model, without_unused_bitsandbytes
 from lora_ffn.model.plan import plan_adapters
 from lora_ffn.model.saved import WEIGHTS
 
@@ -67,10 +67,10 @@ def adapter_layers(folder: str, base: ModelOptions) -> tuple[PreTrainedModel, di
     bare = empty_model(base)
     adapter = plan_adapters(bare, AdapterOptions(init_adapter=folder)).saved  # refuses one that does not fit
     assert adapter is not None
-    import_bitsandbytes()
     config = adapter.config
     config.base_model_name_or_path, config.init_lora_weights = None, True
-    model = get_peft_model(empty_model(base), config, low_cpu_mem_usage=True)
+    with without_unused_bitsandbytes():
+        model = get_peft_model(empty_model(base), config, low_cpu_mem_usage=True)
     # PEFT's own loader would move the adapter to the base's device, where it would have no values.
     saved = {f"{key.removesuffix('.weight')}.default.weight": v for key, v in adapter.weights.items()}
     model.load_state_dict({key: value.float() for key, value in saved.items()}, strict=False, assign=True)

@@ -15,7 +15,7 @@ from lora_ffn.config.model import AdapterOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.formulas import Matrix
 from lora_ffn.model.identity import check_init_adapter
-from lora_ffn.model.load import import_bitsandbytes, keep_trainable
+from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
 from lora_ffn.model.names import short_names
 from lora_ffn.model.plan import AdapterPlan, plan_adapters
 from lora_ffn.strategies import Strategy
@@ -51,7 +51,6 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
         )
     plan = plan_adapters(model, options)
     undo.callback(snapshot(model))
-    import_bitsandbytes()
     keep_trainable(model)
     training = model.training
     if plan.saved:
@@ -59,9 +58,10 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
         config.lora_dropout, config.inference_mode = options.dropout, False
         config.base_model_name_or_path = config.revision = None
         config.init_lora_weights = True  # the saved weights replace whatever is drawn
-        peft_model = get_peft_model(model, config)
     else:
-        peft_model = _fresh(model, plan, options)
+        config = _fresh_config(model, plan, options)
+    with without_unused_bitsandbytes():
+        peft_model = get_peft_model(model, config)
 
     created = sum(parameter.numel() for parameter in peft_model.parameters() if parameter.requires_grad)
     if created != plan.stored and options.init_adapter:
@@ -86,10 +86,10 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
     return peft_model.train(training)
 
 
-def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -> PeftModel:
+def _fresh_config(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -> LoraConfig:
     linear = [matrix for matrix in plan.targets if not matrix.experts]
     stacked = [matrix.path for matrix in plan.targets if matrix.experts]
-    config = LoraConfig(
+    return LoraConfig(
         task_type="CAUSAL_LM",
         r=plan.rank,
         lora_alpha=int(plan.alpha) if plan.alpha == int(plan.alpha) else plan.alpha,
@@ -100,7 +100,6 @@ def _fresh(model: PreTrainedModel, plan: AdapterPlan, options: AdapterOptions) -
         target_parameters=short_names(stacked, [name for name, _ in model.named_parameters()], depths=[2]) or None,
         **_module_targets(model, linear, options),
     )
-    return get_peft_model(model, config)
 
 
 def _module_targets(model: nn.Module, targets: Sequence[Matrix], options: AdapterOptions) -> dict[str, Any]:

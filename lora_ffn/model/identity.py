@@ -63,11 +63,8 @@ def _stored(path: Path) -> Iterator[tuple[str, Tensor]]:
     if path.suffix != ".safetensors":
         yield from torch.load(path, "cpu", weights_only=True).items()
         return
-    with safe_open(path, "pt") as file:
-        keys = file.keys()
-    for key in keys:  # opened for each, because pages that were read stay resident while the file is mapped
-        with safe_open(path, "pt") as file:
-            yield key, file.get_tensor(key)
+    with safe_open(path, "pt", backend="pread") as file:  # pages of a mapped file would stay resident
+        yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
 
 
 def _values_hash(model: Any) -> str | None:

@@ -3,12 +3,13 @@
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import deepcopy
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from huggingface_hub.errors import (
@@ -161,11 +162,10 @@ def check_one_device(model: torch.nn.Module) -> None:
 
 
 def import_bitsandbytes() -> None:
-    """PEFT imports bitsandbytes wherever it is installed, which on some CPUs asks the hub for a kernel, then advises
-    trust_remote_code. That kernel serves only the repacked weights that `keep_trainable` rules out.
+    """On some CPUs its import asks the hub for a kernel, then advises trust_remote_code.
+
+    That kernel serves only the repacked weights that `keep_trainable` rules out.
     """
-    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
-        return
     log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
     log.disabled, sys.modules["kernels"] = True, None  # type: ignore[assignment]
     try:
@@ -175,6 +175,13 @@ def import_bitsandbytes() -> None:
         del sys.modules["kernels"]
         if kernels:
             sys.modules["kernels"] = kernels
+
+
+def without_unused_bitsandbytes() -> AbstractContextManager[Any]:
+    """Keep PEFT from importing it, which takes seconds, to look for layers that no model can have before that."""
+    if "bitsandbytes" in sys.modules:
+        return nullcontext()
+    return patch.multiple("peft.tuners.lora.model", is_bnb_available=lambda: False, is_bnb_4bit_available=lambda: False)
 
 
 def quantized_layers(model: torch.nn.Module) -> list[Any]:

@@ -4,7 +4,7 @@ from unittest.mock import Mock, patch
 import pytest
 from transformers import AutoModelForCausalLM
 
-from lora_ffn import LoraFfnError, evaluate, finetune
+from lora_ffn import LoraFfnError, evaluate, finetune, merge
 from lora_ffn.model.load import import_bitsandbytes
 from tests.tiny import tiny_tokenizer
 
@@ -43,3 +43,14 @@ def test_bitsandbytes_fetches_no_kernel_and_gives_no_advice(tmp_path, monkeypatc
         assert not sys.modules["bitsandbytes"].fetched
         assert sys.modules["kernels"] is kernels
     assert not caplog.text
+
+
+def test_bitsandbytes_is_not_imported_for_unquantised_weights(tiny_folder, tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith(("bitsandbytes", "peft.tuners.lora.bnb"))]:
+        monkeypatch.delitem(sys.modules, name)
+    run = finetune(
+        model=tiny_folder, data=DATA, output=tmp_path / "run", max_steps=1, eval_fraction=0, dora=True, quiet=True
+    )
+    evaluate(run.output, data=DATA)
+    merge(run.output, tmp_path / "merged")
+    assert "bitsandbytes" not in sys.modules
