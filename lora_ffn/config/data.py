@@ -11,7 +11,7 @@ class FormatOptions(Options):
     """How a row becomes tokens. A run remembers these for evaluation and generation."""
 
     prompt_column: str | None = None
-    """The column that holds the user's message."""
+    """The column that holds the user's message. Each column option also takes a path: answers.text.0."""
     completion_column: str | None = None
     """The column that holds the reply to learn, or a whole chat."""
     text_column: str | None = None

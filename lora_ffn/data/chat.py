@@ -14,7 +14,7 @@ from lora_ffn.config.data import FormatOptions
 from lora_ffn.data.conversation import Conversation, Message, Tools, with_system
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.files import open_text
-from lora_ffn.data.messages import read_messages, read_tools
+from lora_ffn.data.messages import read_messages
 from lora_ffn.data.replies import (
     MANY_REPLIES,
     Draft,
@@ -27,6 +27,7 @@ from lora_ffn.data.replies import (
 )
 from lora_ffn.data.template import Template
 from lora_ffn.data.tokens import BREAK, Encoder, shared_length
+from lora_ffn.data.tools import read_tools
 from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow
 from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError

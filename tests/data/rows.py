@@ -4,6 +4,7 @@ import json
 
 from lora_ffn.config.data import DataOptions
 from lora_ffn.data.prepare import prepare, read_conversations
+from lora_ffn.data.shapes import to_conversations
 from tests.tiny import tiny_tokenizer
 
 
@@ -28,6 +29,10 @@ def conversations(source, **options):
     if isinstance(source, list) and isinstance(source[0], dict):
         return list(read_conversations(DataOptions(**options), source))
     return list(read_conversations(DataOptions(data=source, **options)))
+
+
+def read_row(row, **options):
+    return to_conversations(row, DataOptions(**options))
 
 
 def texts(source, **options):
