@@ -70,6 +70,10 @@ class Row:
     def filled(self, candidates: tuple[str, ...]) -> list[str]:
         return [name for name in self.among(candidates) if is_filled(self.fields[name])]
 
+    def holding(self, candidates: tuple[str, ...]) -> list[str]:
+        """As `filled`, for columns in which a table's "[]" means nothing."""
+        return [name for name in self.among(candidates) if is_filled(structure(self.fields[name]))]
+
     def spare(self) -> dict[str, Any]:
         return {n: self.fields[n] for n in self.names.values() if n not in self.reserved and n not in self.used}
 

@@ -114,7 +114,9 @@ def _is_pretokenized(row: Row) -> bool:
 
 def _tool_columns(row: Row) -> list[str]:
     """Gemini's toolConfig holds only settings."""
-    return [n for n in row.filled(TOOLS) if row.key(n) != "tool_config" or "tools" in by_name(structure(row.fields[n]))]
+    return [
+        n for n in row.filled(TOOLS) if row.key(n) != "tool_config" or by_name(structure(row.fields[n])).get("tools")
+    ]
 
 
 def _required(name: str, value: Any) -> str:
@@ -125,9 +127,9 @@ def _required(name: str, value: Any) -> str:
 
 def _chat(row: Row, options: FormatOptions, need_replies: bool) -> list[Message]:
     named = options.prompt_column or options.prompt_template or options.completion_column
-    if not named and (media := row.filled(MEDIA)):
+    if not named and (media := row.holding(MEDIA)):
         raise InvalidRow(f'"{media[0]}" holds images, audio or video. Only text can be trained on: remove the column.')
-    if row.fields.get("chat_template_kwargs"):
+    if row.holding(("chat_template_kwargs",)):
         raise InvalidRow('"chat_template_kwargs" cannot be set by row. Remove it, and pass --chat-template-kwargs.')
     if not named and (field := _chat_column(row)):
         messages = read_messages(row.take(field), field, row.findings)
@@ -164,7 +166,7 @@ def _chat_column(row: Row) -> str | None:
 
 
 def _system(row: Row, messages: list[Message], field: str) -> str | None:
-    names = row.filled(SYSTEMS)
+    names = row.holding(SYSTEMS)
     if not names and not row.named and row.names.get("input") in row.used and not row.among(PROMPTS):
         names = row.filled(("instructions",))  # of OpenAI's Responses
     if not names:
@@ -231,7 +233,7 @@ def _reply(row: Row, options: FormatOptions, has_prompt: bool) -> tuple[str, lis
         value = row.take(name)
     held, key = structure(value), row.key(name)
     message: Message = {"role": "assistant"}
-    if calls := [column for column in row.filled(("tool_calls",)) if column != name]:
+    if calls := [column for column in row.holding(("tool_calls",)) if column != name]:
         message |= {"content": value, "tool_calls": row.take(calls[0])}
     elif looks_like_messages(held) or ((not has_prompt or key not in REPLIES) and transcript_turns(value)):
         asked_in_text = has_prompt and not any(
@@ -242,7 +244,7 @@ def _reply(row: Row, options: FormatOptions, has_prompt: bool) -> tuple[str, lis
         return name, read_messages(value, name, row.findings)
     elif not isinstance(held, list | dict):
         return name, [message | {"content": _required(name, value)}]
-    elif key == "tool_calls" or (looks_like_calls(held) and row.filled(TOOLS)):
+    elif key == "tool_calls" or (looks_like_calls(held) and row.holding(TOOLS)):
         message["tool_calls"] = held
     elif (spans := answer_spans(held) if key in ("answers", "answer") else None) is not None or (
         key == "answers" and not held and not row.filled(TOOLS)

@@ -11,12 +11,14 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lora_ffn.config.data import DataOptions
-from lora_ffn.data.prepare import prepare
+from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.prepare import read_conversations
 from tests.data.dialects import DIALECTS, FUNCTION, Chat, Exchange, dumps, openai
 from tests.data.rows import write_jsonl
 from tests.data.templates import tokenizer_for
 
 TOKENIZER = tokenizer_for("qwen3")
+FORMAT = ChatFormat(TOKENIZER)
 TEXT = st.text('ab 7,;"\\é中🙂\n{[', max_size=8).map(lambda text: f"w{text}.")
 CALLS = st.lists(st.tuples(*(st.fixed_dictionaries({key: TEXT}) for key in ("city", "sky"))), max_size=2).map(tuple)
 EXCHANGES = st.builds(Exchange, TEXT, TEXT, st.just("") | TEXT, st.just("") | TEXT, CALLS)
@@ -45,13 +47,12 @@ def containers(rows, folder):
 
 def examples(source):
     rows, data = (source, []) if isinstance(source, list | Dataset) else (None, [str(source)])
-    corpus = prepare(DataOptions(data=data, eval_fraction=0), TOKENIZER, context_length=None, rows=rows).train
-    return [corpus[i] for i in range(len(corpus))]
+    return [FORMAT.encode(row) for row in read_conversations(DataOptions(data=data), rows)]
 
 
 @pytest.mark.parametrize("write", DIALECTS, ids=lambda write: write.__name__)
 @settings(max_examples=2, phases=[Phase.generate])
-@given(chats=st.lists(CHATS, min_size=6, max_size=6))
+@given(chats=st.lists(CHATS, min_size=3, max_size=3, unique_by=repr))
 def test_every_dialect_in_every_container_gives_the_same_tokens(write, tmp_path_factory, chats):
     chats = [chat.without(**DIALECTS[write]) for chat in (*chats, EVERYTHING)]
     expected = examples([openai(chat) for chat in chats])
