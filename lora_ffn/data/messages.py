@@ -6,7 +6,16 @@ from typing import Any
 
 from lora_ffn.data.columns import INPUTS, PROMPTS, REPLIES, plain_name
 from lora_ffn.data.conversation import Message
-from lora_ffn.data.dialects import MESSAGE_KEYS, PAIR_KEYS, PART_KINDS, PART_ROLES, RESULT_KEYS, ROLES, TEXT_KEYS
+from lora_ffn.data.dialects import (
+    MESSAGE_KEYS,
+    METADATA_WORDS,
+    PAIR_KEYS,
+    PART_KINDS,
+    PART_ROLES,
+    RESULT_KEYS,
+    ROLES,
+    TEXT_KEYS,
+)
 from lora_ffn.data.feedback import is_learned, kind_of, truth
 from lora_ffn.data.keys import Findings, by_name, is_filled, sort_keys, structure
 from lora_ffn.data.tools import listed, read_call
@@ -17,6 +26,7 @@ _PAIR_KEYS = PAIR_KEYS | dict.fromkeys(PROMPTS + INPUTS[1:], "user") | dict.from
 _ROLE_KEYS = [key for key, meaning in MESSAGE_KEYS.items() if meaning == "role"] + ["type"]  # "type" is LangChain's
 _BODY_KEYS = [key for key, meaning in MESSAGE_KEYS.items() if meaning in ("content", "parts", "calls")]
 _PART_EXTRAS = ("thought", "thought_signature", "cache_control", "annotations")
+_PART_TYPE = re.compile(r"_(use|call|result|output|url|text|block)$|^(text/|markdown$|plain_?text$)", re.IGNORECASE)
 _PYTHON_CHAT = re.compile(rf"\s*\[\s*\{{.*?'(role|from)': '({'|'.join(ROLES)})'", re.DOTALL)
 
 
@@ -52,7 +62,7 @@ def looks_like_parts(value: Any, *, typed: bool = False) -> bool:
 
 def _is_part(keys: dict[str, Any], typed: bool) -> bool:
     if "type" in keys or typed:
-        return str(keys.get("type")) in PART_KINDS
+        return plain_name(str(keys.get("type"))) in PART_KINDS
     if "text" not in keys:
         return any(key in PART_KINDS and isinstance(value, dict) for key, value in keys.items())
     kinds = {key: (kind_of(key) or ("",))[0] for key in keys if key not in ("text", *_PART_EXTRAS)}
@@ -212,6 +222,11 @@ class _Reader:
             parts = keys["parts"]
         elif looks_like_parts(value, typed=turn.role == "tool") and (not keys or _is_lone_part(keys, turn.role)):
             parts = [value] if keys else value
+        elif turn.role != "tool" and any(map(_is_nearly_part, value if isinstance(value, list) else [value])):
+            raise InvalidRow(
+                f'"{where}" has content that looks like parts or messages of an unknown form. '
+                'Write parts as {"type": "text", "text": ...}, and a JSON answer as a string.'
+            )
         else:
             turn.text += as_text(value, where)
             return
@@ -222,7 +237,7 @@ class _Reader:
         part = {"text": part} if isinstance(part, str) else part
         keys = by_name(part)
         name = str(keys.get("type") or next((key for key in keys if key in PART_KINDS), next(iter(keys), "")))
-        kind = PART_KINDS.get(name, "other")
+        kind = PART_KINDS.get(name := plain_name(name), "other")
         if kind == "other":
             name = name or type(part).__name__
             raise InvalidRow(f'"{where}" has a content part of type "{name}". Only text parts can be trained on.')
@@ -267,7 +282,7 @@ class _Reader:
         value = known.get("content")
         pieces = value if isinstance(value, list) and "content" in by_name(part) else []
         if any(by_name(piece).keys() == {"json"} for piece in pieces):  # Bedrock
-            text = "".join(as_text(p["json"], where) if "json" in by_name(p) else self.text(p, where) for p in pieces)
+            text = "".join(as_text(p["json"], where) if "json" in by_name(p) else self.text([p], where) for p in pieces)
         else:
             text = self.text(value, where) if isinstance(value, list) else as_text(value, where)
         names = {"name": known.get("name"), "tool_call_id": known.get("id") or known.get("own_id")}
@@ -275,7 +290,17 @@ class _Reader:
         return others
 
 
+def _is_nearly_part(item: Any) -> bool:
+    keys = by_name(item)
+    if isinstance(kind := keys.get("type"), str) and (kind in keys or _PART_TYPE.search(kind)):
+        return True
+    telling = {key for key in keys if METADATA_WORDS.isdisjoint(key.split("_"))}
+    return is_message(item) or (len(telling) == 1 and telling <= {"text", "content"})
+
+
 def _is_lone_part(keys: dict[str, Any], role: str) -> bool:
     """An object outside a list is more often data, such as {"type": "file", "size": 3}, than a part."""
-    kind = PART_KINDS.get(str(keys.get("type", "text")))
-    return role != "tool" and (kind != "other" or not keys.keys().isdisjoint((keys["type"], "source", "url")))
+    kind = PART_KINDS.get(plain_name(str(keys.get("type", "text"))))
+    if role == "tool" or (role == "assistant" and keys.keys() == {"text"}):
+        return False
+    return kind != "other" or not keys.keys().isdisjoint((keys["type"], "source", "url"))

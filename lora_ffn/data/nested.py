@@ -5,6 +5,7 @@ from typing import Any
 
 from lora_ffn.data.columns import CHATS, INPUTS, PROMPTS, REPLIES, plain_name
 from lora_ffn.data.keys import by_name, structure
+from lora_ffn.data.messages import looks_like_messages
 from lora_ffn.data.row import Row, path_steps
 from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, LeftOut, json_text
 
@@ -14,31 +15,43 @@ UNANSWERED = "unanswered"
 _TREE_KEYS = ("replies", "rank", "deleted", "review_result", "labels", "emojis", "detoxify", "events")
 
 
-def unnest(row: Row) -> Iterator[Row]:
-    """The flat rows in a row. A column that a path leads into is left as it is."""
+def unnest(row: Row, template: str | None = None) -> Iterator[Row]:
+    """The flat rows in a row. A column that the prompt `template` quotes, or that a path leads into, stays whole."""
     for key, name in row.names.items():
         if key not in REQUESTS and key not in LISTS:
             continue
         value = structure(row.fields[name])
-        if not isinstance(value, dict | list) or (name in row.reserved and _has_path_into(row, name)):
+        if not isinstance(value, dict | list) or (name in row.reserved and _stays_whole(row, name, template)):
             continue
         if key in LISTS and isinstance(value, list) and not row.among(CHATS + REPLIES) and all(map(_is_row, value)):
             json_text(value, name)  # refuses what is nested too deeply
             for item in value:
-                yield from unnest(row.lift(name, item))
+                yield from unnest(row.lift(name, item), template)
             return
+        if not isinstance(value, dict):
+            continue
         keys = by_name(value)
         if key == "prompt" and {"role", "text"} <= keys.keys() and ("replies" in keys or "message_id" in keys):
             yield from (row.lift(name, {"messages": chat}) for chat in _best_paths(value, name))
             return
-        if any(isinstance(keys.get(chat), list) for chat in CHATS):
+        if any(looks_like_messages(keys.get(chat)) for chat in CHATS):
             row = row.lift(name, value)
             break
     yield row
 
 
-def _has_path_into(row: Row, name: str) -> bool:
-    return any(len(steps := path_steps(path)) > 1 and plain_name(steps[0]) == row.key(name) for path in row.named)
+def has_any_column(fields: dict[Any, Any], named: list[str]) -> bool:
+    """Whether one of these columns or paths is in the row, or in the first row inside it."""
+    try:
+        row = Row(fields, named)
+        return bool(row.reserved or next(unnest(row), row).reserved)
+    except (InvalidRow, LeftOut):  # reading the row will say so, with its place
+        return True
+
+
+def _stays_whole(row: Row, name: str, template: str | None) -> bool:
+    paths = [path for path in row.named if len(path_steps(path)) > 1 or f"{{{path}}}" in (template or "")]
+    return any(plain_name(path_steps(path)[0]) == row.key(name) for path in paths)
 
 
 def _is_row(item: Any) -> bool:

@@ -5,7 +5,7 @@ from string import Formatter
 from typing import Any, Self
 
 from lora_ffn.config.data import FormatOptions
-from lora_ffn.data.columns import plain_name
+from lora_ffn.data.columns import KNOWN_COLUMNS, plain_name
 from lora_ffn.data.keys import Findings, is_filled, structure
 from lora_ffn.data.values import InvalidRow, as_text, is_null
 from lora_ffn.errors import LoraFfnError, did_you_mean
@@ -45,7 +45,9 @@ class Row:
         self.names: dict[str, str] = {}
         for name, value in self.fields.items():
             if not is_null(value) and (other := self.names.setdefault(self.key(name), name)) != name:
-                raise InvalidRow(f'"{other}" and "{name}" are the same name. Rename one.')
+                if self.key(name) in KNOWN_COLUMNS or name.casefold().split() == other.casefold().split():
+                    raise InvalidRow(f'"{other}" and "{name}" are the same name. Rename one.')
+                self.names[f" {name}"] = name  # userId beside user_id: no plain name has a space
         self.named = named
         self.reserved = {found[0] for path in named if (found := self._find(path))}
         """The columns that an option names. They have no other meaning."""
@@ -90,6 +92,8 @@ class Row:
 
     def _find(self, path: str) -> tuple[str, tuple[str, ...]] | None:
         """The column in which a path starts, and its other steps. The longest name wins."""
+        if not is_null(self.fields.get(path)):
+            return path, ()
         steps = path_steps(path)
         for size in range(len(steps), 0, -1):
             for start in (path, ".".join(steps)) if size == len(steps) else (".".join(steps[:size]),):

@@ -54,7 +54,7 @@ def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool 
         raise InvalidRow('it must be an object with named fields, such as {"prompt": "...", "completion": "..."}.')
     outer = Row(fields, named_columns(options))
     conversations, reason = [], LeftOut(UNANSWERED)
-    for row in unnest(outer):
+    for row in unnest(outer, options.prompt_template):
         try:
             conversations.append(_conversation(row, _options_inside(outer, row, options), need_replies))
         except LeftOut as left_out:
@@ -253,6 +253,8 @@ def _reply(row: Row, options: FormatOptions, has_prompt: bool) -> tuple[str, lis
             raise LeftOut(UNANSWERED)
         message["content"] = _required(name, spans[0])
     elif isinstance(held, list) and looks_like_parts(held, typed=True):
+        if any(key not in ("type", "text", "value", "annotations") for part in held for key in by_name(part)):
+            raise InvalidRow(f'"{name}" could be content parts or a JSON answer. Put parts in a message. {_AS_JSON}')
         message["content"] = held
     else:
         _refuse_unclear_json(row, name, held, picked=bool(options.completion_column))
@@ -293,8 +295,8 @@ def _prompt(row: Row, options: FormatOptions) -> list[Message]:
         name, value = row.pick(options.prompt_column, "--prompt-column")
     else:
         chats = tuple(k for k in CHATS if k != "contents" or looks_like_messages(row.fields.get(row.names.get(k, k))))
-        kinds = PROMPTS + chats, INPUTS[1:]
-        name = row.only(next(filter(row.filled, kinds), None) or next(filter(row.among, kinds), kinds[0]), "prompt")
+        kinds: list[tuple[str, ...]] = [PROMPTS + chats, INPUTS[1:]]
+        name = row.only(next(iter([*filter(row.filled, kinds), *filter(row.among, kinds), *kinds])), "prompt")
         value = row.take(name)
         inputs = [other for other in row.filled(INPUTS) if other != name]
         if row.key(name) == "user" and "input" in map(row.key, inputs):

@@ -6,7 +6,9 @@ from typing import Any
 
 from lora_ffn.config.data import DataOptions, SourceOptions
 from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.nested import has_any_column
 from lora_ffn.data.prepare import prepare
+from lora_ffn.data.row import named_columns
 from lora_ffn.data.sources import find_sources, is_paths
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.inference.load import Target
@@ -60,17 +62,12 @@ def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus,
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:
     """The target's format over these rows. A run's columns do not apply to data that has none of them."""
     options = DataOptions(**SourceOptions.part_of(source).model_dump(), **target.format.model_dump(), eval_fraction=0)
-    named = [f"{{{name}}}" for name in (options.prompt_column, options.completion_column, options.text_column) if name]
-    remembered = _squeezed("".join(named) + (options.prompt_template or ""))
-    if not remembered or any(getattr(source, name) for name in _COLUMNS):
+    named = named_columns(options)
+    if not named or any(getattr(source, name) for name in _COLUMNS):
         return options
     first = next((fields for file in find_sources(options, rows) for _, fields in file.rows()), None)
-    if not isinstance(first, dict | list) or any(f"{{{_squeezed(name)}}}" in remembered for name in first):
+    if not isinstance(first, dict | list) or (isinstance(first, dict) and has_any_column(first, named)):
         return options
     if options.prompt_template:
         log.warning("The data has none of the run's columns, so its prompt template is unused.")
     return options.replace(**dict.fromkeys(_COLUMNS))
-
-
-def _squeezed(name: Any) -> str:
-    return "".join(str(name).casefold().replace("_", " ").split())

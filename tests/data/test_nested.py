@@ -5,6 +5,7 @@ import json
 import pytest
 
 from lora_ffn.data.example import Example
+from lora_ffn.data.nested import has_any_column
 from lora_ffn.data.values import InvalidRow, LeftOut
 from tests.data.rows import assistant, read_row, system, user
 
@@ -28,6 +29,17 @@ def test_every_column_option_takes_a_path(store):
     ] == assistant("b")
     with pytest.raises(InvalidRow, match=r'"out.0" has no "sad".*Its keys are "said"'):
         read_row(row, text_column="out.0.sad")
+
+
+def test_a_prompt_template_quotes_a_chat_as_text():
+    row = {"input": {"messages": PAIR}, "output": "a"}
+    assert chats(row, prompt_template="Rate {input}") == [[user(f"Rate {json.dumps(row['input'])}"), assistant("a")]]
+
+
+def test_a_runs_paths_apply_to_new_data_that_has_their_columns():
+    assert has_any_column({"out": [{"said": "a"}]}, ["out.0.said"])
+    assert has_any_column({"instances": [{"input": "q", "output": "a"}]}, ["output"])
+    assert not has_any_column({"prompt": "q"}, ["out.0.said"])
 
 
 @pytest.mark.parametrize("options", [{}, {"completion_column": "answers"}, {"completion_column": "answers.text.0"}])
@@ -132,6 +144,10 @@ def test_a_json_answer_is_its_text(answer):
         ({"messages": [user("q"), assistant("", tool_calls=[{"name": "f", "kwargs": {"x": 1}}])]}, '"kwargs"'),
         ({"messages": [user([{"text": "q"}, {"inlineData": {"data": "x"}}]), PAIR[1]]}, 'type "inline_data"'),
         ({"messages": [user("q"), assistant([{"type": "text", "text": "a"}, {"type": "new"}])]}, 'type "new"'),
+        ({"messages": [user("q"), assistant([{"type": "mcp_tool_use", "name": "f"}])]}, "unknown form"),
+        ({"messages": [user("q"), assistant([{"text": "a", "id": 1}])]}, "unknown form"),
+        ({"prompt": "q", "completion": [{"type": "text", "name": "city", "value": "Oslo"}]}, "parts or a JSON answer"),
+        ({"messages": [user("q"), assistant({"text": "a"})]}, "unknown form"),
         ({"input_ids": [1, 2, 3], "labels": [-100, 3, -100]}, "shifted"),
         ({"input_ids": [1, 2, 3], "labels": [-100, 9, 3]}, 'has 9 where "input_ids" has 2'),
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "has 2 values"),
