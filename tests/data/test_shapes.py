@@ -7,6 +7,7 @@ from lora_ffn.config.data import DataOptions
 from lora_ffn.data.prepare import read_conversations
 from lora_ffn.errors import LoraFfnError
 from tests.data.rows import assistant, conversations, prepared, system, texts, user
+from tests.tiny import CHATML
 
 PAIR = [user("q"), assistant("a")]
 FUNCTION = {"name": "f", "description": "d", "parameters": {"type": "object", "properties": {}}}
@@ -140,8 +141,9 @@ def test_a_row_that_cannot_be_trained_as_written_is_refused(row, options, messag
 
 
 def test_a_chat_too_costly_to_render_is_refused():
+    rewriting = "{{ messages | selectattr('role', 'eq', 'user') | list | length }}" + CHATML  # each reply's own context
     with pytest.raises(LoraFfnError, match="over 250,000,000 characters"):
-        prepared([{"messages": [user("q" * 4_000_000), assistant("a"), *PAIR * 70]}])
+        prepared([{"messages": [user("q" * 4_000_000), assistant("a"), *PAIR * 70]}], chat_template=rewriting)
 
 
 def test_prompts_alone_are_enough_for_generation():
