@@ -141,9 +141,10 @@ def test_a_row_that_cannot_be_trained_as_written_is_refused(row, options, messag
 
 
 def test_a_chat_too_costly_to_render_is_refused():
+    chat = [user("q" * 4_000_000), assistant("a"), *PAIR * 70]
     rewriting = "{{ messages | selectattr('role', 'eq', 'user') | list | length }}" + CHATML  # each reply's own context
     with pytest.raises(LoraFfnError, match="over 250,000,000 characters"):
-        prepared([{"messages": [user("q" * 4_000_000), assistant("a"), *PAIR * 70]}], chat_template=rewriting)
+        prepared([{"messages": chat}], context_length=None, chat_template=rewriting)
 
 
 def test_prompts_alone_are_enough_for_generation():
