@@ -160,11 +160,6 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
         with tally.row(place):
             conversations = to_conversations(fields, resolved, need_replies=need_replies)
         for conversation in conversations if options.skip_invalid or not tally.counts[INVALID] else ():
-            if conversation.example and not need_replies:
-                raise LoraFfnError(
-                    f"{place} is pre-tokenized, so it has no prompt to answer. Pass the prompts as text or as chats. "
-                    "`lora-ffn eval --metrics loss` scores such rows."
-                )
             tally.unused.update(conversation.unused)
             usable = True
             yield conversation
