@@ -150,7 +150,9 @@ class _Scanner:
 
     def _syntax_error(self, cause: str, at: int) -> LoraFfnError:
         line, column = self._position(at)
-        return LoraFfnError(f"{self._path} is not valid JSON ({cause}: line {line}, column {column + 1}). Correct it.")
+        found = self._text[at : at + 20].partition("\n")[0]
+        where = f'line {line}, column {column + 1}, at "{found}"'
+        return LoraFfnError(f"{self._path} is not valid JSON ({cause}: {where}). Correct it.")
 
     def error(self, message: str) -> LoraFfnError:
         return LoraFfnError(f"{self._path}, from line {self._position(self._at)[0]}: {message}")

@@ -10,7 +10,7 @@ from typing import Any
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.data.conversation import Message, Tools
 from lora_ffn.data.tokens import Encoder, shared_length
-from lora_ffn.data.values import InvalidRow
+from lora_ffn.data.values import InvalidRow, dump_json
 from lora_ffn.errors import LoraFfnError
 
 THINK, END_THINK = "<think>", "</think>"
@@ -67,6 +67,7 @@ class Template:
             self._compiled[bool(tools)] = self._compile(tools)
         try:
             template = self._compiled[bool(tools)]
+            tools = tools and json.loads(json.dumps(tools))  # a server parses their numbers, and prints 0.5 for 0.50
             return template.render(self._variables, messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and can raise anything
             cause = str(error).rstrip(".")
@@ -77,9 +78,11 @@ class Template:
         from transformers.utils.chat_template_utils import _compile_jinja_template
 
         try:
-            return _compile_jinja_template(self.source(tools))
+            template = _compile_jinja_template(self.source(tools))
         except TemplateSyntaxError as error:
             raise LoraFfnError(f"The chat template has an error on line {error.lineno}: {error.message}") from None
+        template.environment.filters["tojson"] = dump_json  # the same text, except that an argument 1.50 stays so
+        return template
 
     def adapt(self, message: Message) -> Message:
         """A message in the form that this template reads."""
@@ -161,6 +164,6 @@ class Template:
 def _in_dialect(message: Message, as_string: bool, null_content: bool) -> Message:
     calls = message["tool_calls"]
     if as_string:
-        texts = [json.dumps(call["function"]["arguments"], ensure_ascii=False) for call in calls]
+        texts = [dump_json(call["function"]["arguments"]) for call in calls]
         calls = [c | {"function": c["function"] | {"arguments": text}} for c, text in zip(calls, texts, strict=True)]
     return message | {"tool_calls": calls, "content": message["content"] or (None if null_content else "")}

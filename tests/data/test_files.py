@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from lora_ffn import cli
 from lora_ffn.data import files, json_files
 from lora_ffn.errors import LoraFfnError
-from tests.data.rows import assistant, conversations, learned, prepared, texts, user, write_jsonl
+from tests.data.rows import assistant, conversations, learned, learned_runs, prepared, texts, user, write_jsonl
 
 CELLS = ["NA", "None", "null", "NaN", "007", "1.50", "TRUE", "2024-01-02", " padded ", "=1+1", "问题"]
 PAIRS = [["Où, alors?", 'Say "hi"; go'], ["two\nlines", "a\u2028b"]]
@@ -412,3 +412,17 @@ def test_a_merged_cell_belongs_to_each_of_its_rows_and_a_sheet_of_notes_is_passe
     sheet.merge_cells("C2:C3")
     workbook.save(path := tmp_path / "a.xlsx")
     assert texts(path) == [["Be brief.", "q", "a"], ["Be brief.", "r", "b"], ["s", "c"]]
+
+
+def test_a_calls_arguments_keep_their_spelling(tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}<|im_end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    arguments = '{"price": 1.50, "grains": [1e5]}'
+    rows = [{"messages": [user("q"), assistant("", tool_calls=[{"name": "f", "arguments": arguments}])]}]
+    rows[0]["tools"] = '[{"name": "f", "parameters": {"default": 0.50}}]'
+    data = prepared(rows, chat_template=template)
+    ((context, reply),) = learned_runs(data.tokenizer, data.train[0])
+    assert arguments in reply and '{"default": 0.5}' in context
