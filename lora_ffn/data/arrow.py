@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lora_ffn.data.columns import KNOWN_COLUMNS, plain_name
-from lora_ffn.data.values import InvalidRow, PaddedObject, Rows, SpeltNumber, Unreadable, is_message, parse_json
+from lora_ffn.data.values import InvalidRow, PaddedObject, Rows, SpeltNumber, Unreadable, has_message_keys, parse_json
 from lora_ffn.errors import LoraFfnError
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
@@ -103,7 +103,7 @@ def _restore(value: Any, kind: Any, feature: Any, in_chat: bool) -> Any:
             return value
         return [_restore(item, kind, feature, in_chat) for item in value]
     if isinstance(value, dict):
-        return _restore_object(value, kind, feature, in_chat or is_message(value))
+        return _restore_object(value, kind, feature, in_chat or has_message_keys(value))
     if labels is not None and type(value) is int:
         return labels[value] if 0 <= value < len(labels) else Unreadable(f"has no label ({value}). Give it one.")
     if isinstance(value, float) and kind in (pa.float32(), pa.float16()):  # widened, 0.1 is 0.10000000149011612
@@ -149,7 +149,7 @@ def lost_spelling_notice(name: str, schema: pa.Schema | None, named: Set[str]) -
 def _lossy(path: str, kind: Any, trained: Set[str], named: Set[str], in_chat: bool) -> Iterator[str]:
     kind = _item_type(kind)
     fields = {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
-    if is_message(fields) or _holds_messages(fields):
+    if has_message_keys(fields) or _holds_messages(fields):
         in_chat = True
     elif (path.rpartition(".")[2] in _FREE_FORM) if in_chat else plain_name(path) in trained:
         picked = any(name.startswith(f"{plain_name(path)}.") for name in named)  # an option names a part of it
@@ -162,7 +162,7 @@ def _lossy(path: str, kind: Any, trained: Set[str], named: Set[str], in_chat: bo
 
 def _holds_messages(fields: dict[str, Any]) -> bool:
     children = map(_item_type, fields.values())
-    return any(isinstance(child, pa.StructType) and is_message(set(child.names)) for child in children)
+    return any(isinstance(child, pa.StructType) and has_message_keys(set(child.names)) for child in children)
 
 
 def _has_form(kind: Any) -> bool:

@@ -18,7 +18,7 @@ from lora_ffn.data.values import (
     TOO_LARGE,
     InvalidRow,
     Rows,
-    is_message,
+    has_message_keys,
     parse_json,
 )
 from lora_ffn.errors import LoraFfnError
@@ -173,9 +173,9 @@ def _only_object(path: Path, encoding: str) -> dict[str, Any] | None:
 
 def _is_row(value: Any, named: Set[str]) -> bool:
     if isinstance(value, list):
-        return bool(value) and is_message(value[0])
+        return bool(value) and has_message_keys(value[0])
     names = set(map(plain_name, value)) if isinstance(value, dict) else set()
-    return bool(names & (KNOWN_COLUMNS | named)) and not is_message(value)
+    return bool(names & (KNOWN_COLUMNS | named)) and not has_message_keys(value)
 
 
 def _collections(fields: dict[str, Any], named: Set[str]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -192,7 +192,7 @@ def _collections(fields: dict[str, Any], named: Set[str]) -> Iterator[tuple[tupl
         lists_chats = plain_name(key) in CHATS and is_chat and _is_row(first, named)
         if columns and not lists_chats and not (key in USUAL_KEYS and _is_row(first, named)):
             continue
-        if isinstance(first, dict | list) and not is_message(first):
+        if isinstance(first, dict | list) and not has_message_keys(first):
             yield (key,), first
         elif isinstance(value, dict):
             yield from (((key, *keys), first) for keys, first in _collections(value, named))
@@ -236,7 +236,7 @@ def _outermost(scanner: _Scanner) -> Iterator[Any]:
         if mark == "[":
             items = scanner.items()
             first = list(islice(items, 1))
-            yield from [[*first, *items]] if first and is_message(first[0]) else chain(first, items)
+            yield from [[*first, *items]] if first and has_message_keys(first[0]) else chain(first, items)
         else:
             yield scanner.value()
         scanner.take(",")

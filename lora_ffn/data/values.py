@@ -121,7 +121,7 @@ def json_text(value: Any, field: str) -> str:
         raise InvalidRow(f'"{field}" holds something other than text or JSON. Convert it to text.') from None
 
 
-def is_message(keys: Any) -> bool:
+def has_message_keys(keys: Any) -> bool:
     """Whether an object with these keys is a message rather than a row. It need not be a valid one."""
     speakers = ("role", "from", "speaker", "author")
     bodies = ("content", "value", "parts", "text", "message", "tool_calls")
