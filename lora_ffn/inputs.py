@@ -77,8 +77,9 @@ def _trained_on(run: RunRecord, outputs: list[Path], reread: bool) -> Iterator[P
     if not known:
         # The run is old or its files have moved, so its relative names may start from any folder.
         names = [*run.settings["data"], *run.settings["eval_data"], run.settings["system_file"] or ""]
-        tails = {PurePath(*(part for part in PurePath(name).parts if part != "..")) for name in names} - {PurePath()}
-        patterns = [pattern for tail in map(str, tails) for pattern in (glob.escape(tail), tail.replace("**/", ""))]
+        parts = ([part for part in PurePath(name).parts if part != ".."] for name in names if name)
+        tails = [str(PurePath(*tail or "*")) for tail in parts]
+        patterns = [pattern for tail in tails for pattern in (glob.escape(tail), tail.replace("**/", ""))]
         for output in outputs:
             places = [Path(os.path.abspath(output)), *real_path(output).parents, real_path(output)]
             if any(place.match(pattern) for place in places for pattern in patterns):

@@ -21,6 +21,7 @@ OLDEST: dict[str, Any] = {
     **{"batch_size": 16, "shuffle": True, "weight_decay": 0.0, "max_grad_norm": 1.0},
     **{"eval_every": None, "patience": None, "keep": "best"},
     **{"engine": "auto", "micro_batch_tokens": None, "activation_checkpointing": "auto"},
+    **{"data_revision": None},
     # Studies alone have these.
     **{"strategies": ["full", "gate_up", "minimal"], "ranks": [], "equal": "rank", "variants": {}, "lrs": []},
     **{"seeds": [], "metrics": ["loss"], "choose_rows": None, "score_rows": 512, "extract": None},

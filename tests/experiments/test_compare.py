@@ -75,6 +75,14 @@ def test_the_printed_command_repeats_a_trial_bit_for_bit(study, tmp_path, seed):
     assert_same_adapter(tmp_path, trial_folder(study.output, last.name, last.lr, seed))
 
 
+def test_the_printed_command_repeats_a_trial_whose_options_hold_control_characters(small, tmp_path, capsys):
+    text = {"prompt_template": "Q:\t{prompt}\r\nA\u00a0\x1b:", "completion_column": "completion", "lrs": [1e-3]}
+    study = compare(**small | ONE | text | {"quiet": False}, output=tmp_path / "my study")
+    (line,) = (line for line in capsys.readouterr().out.splitlines() if line.startswith("Repeat"))
+    main([*shlex.split(line)[2:], "--samples", "0", "--output", str(tmp_path / "again")])
+    assert_same_adapter(tmp_path / "again", study.recommended.folder)
+
+
 def test_commands_spell_every_kind_of_option():
     from lora_ffn.cli.flags import parse
     from lora_ffn.cli.train import Command
