@@ -1,20 +1,21 @@
 """The study folder: which one, who may write to it, and what must stay the same when a study is resumed."""
 
 import json
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter
 
+from lora_ffn.cards import CARD, has_unedited_card
 from lora_ffn.config.base import flag
 from lora_ffn.config.history import OLDEST
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import RunOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.experiments.search import Search
-from lora_ffn.experiments.trials import TRIALS
+from lora_ffn.experiments.trials import TRIAL, TRIALS
 from lora_ffn.experiments.variants import Variant, scoring_fingerprint
 from lora_ffn.inputs import check_inputs_survive
 from lora_ffn.model.identity import has_changed
@@ -92,8 +93,8 @@ def begin_study(folder: Path, config: StudyConfig, variants: list[Variant], reco
     replaced = [folder / name for name in (STUDY, *_PRODUCTS) if config.overwrite or name != TRIALS]
     for options in (config, *(variant.job.config for variant in variants)):
         check_inputs_survive(replaced, "--output", options)
-    for name in _PRODUCTS if config.overwrite else ():
-        remove(folder / name)
+    if config.overwrite:
+        _clear(folder)
     with atomic_write(folder) as stage:
         (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
 
@@ -123,6 +124,24 @@ def _check_paired(variants: list[Variant], metric: str) -> None:
         else:
             continue
         raise LoraFfnError(f'The variants "{first.name}" and "{variant.name}" {problem}.')
+
+
+def _clear(folder: Path) -> None:
+    """Remove a study's results and trials, but for the cards that the user has edited."""
+    edited = {card.parent for card in folder.glob(f"{TRIALS}/*/{CARD}") if not _is_disposable(card)}
+    for path in [*(folder / name for name in _PRODUCTS if name != TRIALS), *folder.glob(f"{TRIALS}/*")]:
+        if path not in edited:
+            remove(path)
+            continue
+        remove(path / TRIAL)  # first, because it says that the rest is there
+        for entry in set(path.iterdir()) - {path / CARD}:
+            remove(entry)
+
+
+def _is_disposable(card: Path) -> bool:
+    with suppress(LoraFfnError):  # a damaged record cannot vouch for its card
+        return has_unedited_card(card.parent)
+    return False
 
 
 def read_study(folder: Path) -> StudyRecord | None:

@@ -222,6 +222,15 @@ def test_other_weights_under_the_same_name_are_refused(small, tmp_path):
         compare(**options | {"model": tiny_model(initializer_range=0.2), "seeds": [0, 1]}, resume=True)
 
 
+def test_overwriting_a_study_keeps_only_its_edited_cards(study, small, tmp_path):
+    shutil.copytree(study.output, tmp_path, dirs_exist_ok=True)
+    card = tmp_path / "trials" / study.variants[0].folder.name / "README.md"
+    card.write_text("mine")
+    new = compare(**small | ONE | {"lrs": [3e-3]}, output=tmp_path, overwrite=True).recommended.folder
+    assert list(card.parent.iterdir()) == [card] and card.read_text() == "mine"
+    assert set(tmp_path.glob("trials/*-lr*")) == {card.parent, new}
+
+
 def test_a_folder_in_use_or_with_other_files_is_left_alone(study, small, tmp_path):
     with FileLock(study.output / ".lock"), pytest.raises(LoraFfnError, match="Another run"):
         compare(**small, output=study.output, overwrite=True)
