@@ -23,10 +23,10 @@ def test_an_edited_card_is_kept(train, unbroken, tmp_path, option):
 @pytest.mark.parametrize("release", ["first", "this"])
 def test_only_an_untouched_card_counts_as_unedited(unbroken, tmp_path, release):
     source = Path(__file__).parent / "first-card" if release == "first" else unbroken
-    for name in ("run.json", "README.md"):
-        shutil.copy(source / name, tmp_path)
+    shutil.copy(source / "run.json", tmp_path)
+    (stored,) = source.glob("README.*")  # the first release's is kept as .txt, because ruff reformats Markdown
+    card = Path(shutil.copy(stored, tmp_path / "README.md")).read_text(encoding="utf-8")
     assert has_unedited_card(tmp_path)
-    card = (source / "README.md").read_text(encoding="utf-8")
     for edited in (card + "Notes\n", card.replace("| Strategy", "| Licence | MIT |\n| Strategy")):
         (tmp_path / "README.md").write_text(edited, encoding="utf-8")
         assert not has_unedited_card(tmp_path)
