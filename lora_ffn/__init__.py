@@ -1,19 +1,6 @@
 """LoRA fine-tuning of the feed-forward matrices of SwiGLU models.
 
-A package imports only from those above it:
-
-    config, strategies, formulas, runs, errors    options, names and the run record; no torch
-    storage, integrity    atomic writes and locks; damaged files are named
-    data          files -> conversations -> token ids and labels -> prefix trees
-    model         find the FFN, load a checkpoint, attach adapters
-    inputs, cards    no output replaces an input; the model card
-    engine        examples -> summed loss and gradients, plain and fast; memory estimates
-    inference     generate, score, merge, export
-    training      the loop, checkpoints, the log
-    experiments   compare strategies, activation statistics
-    reports       parameter tables, data previews, plots, HTML
-    studies       compare and inspect: an experiment, then its reports
-    cli           argument parsing and printing
+docs/contributing.md has a map of the packages, and pyproject.toml the order in which they may import each other.
 """
 
 from importlib import import_module
@@ -22,19 +9,28 @@ from typing import Any
 # Imported on first use, so that `--help` does not wait for torch.
 _EXPORTS = {
     "LoraFfnError": "errors",
-    "STRATEGIES": "strategies",
+    "STRATEGIES": "config.strategies",
     "TrainConfig": "config.train",
-    "preview_data": "reports.preview",
-    "parameter_report": "reports.parameters",
-    "add_adapters": "model.adapters",
+    # The commands
     "finetune": "training.finetune",
-    "load": "inference.load",
-    "evaluate": "inference.evaluate",
-    "generate": "inference.generate",
-    "merge": "inference.merge",
-    "export": "inference.export",
-    "compare": "studies",
-    "inspect": "studies",
+    "parameter_report": "params.report",
+    "preview_data": "preview.report",
+    "load": "loading.target",
+    "evaluate": "evaluation.evaluate",
+    "generate": "generation.generate",
+    "merge": "exports.merge",
+    "export": "exports.export",
+    "compare": "studies.compare",
+    "inspect": "inspection.inspect",
+    # For a loop, an objective or an optimizer of your own
+    "add_adapters": "adapters.attach",
+    "tokenize": "loading.rows",
+    "Example": "data.example",
+    "open_engine": "engine.select",
+    "Batch": "engine.batch",
+    "supervised": "objectives.supervised",
+    "LoraPair": "optimizers.pairs",
+    "lora_pairs": "optimizers.pairs",
 }
 __all__ = list(_EXPORTS)
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import Phase, settings
 
+pytest_plugins = ["tests.trained"]
+
 # No shrinking: with a model in the loop it takes minutes.
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, phases=[Phase.explicit, Phase.generate]

@@ -86,7 +86,7 @@ assert "torch" not in sys.modules
 @pytest.mark.parametrize(("user_threads", "launcher_flag"), [(None, None), ("1", None), (None, "--num_cpu_threads=1")])
 def test_only_the_launchers_own_thread_limit_is_lifted(user_threads, launcher_flag):
     child = (
-        "import os, psutil; from lora_ffn.engine.threads import tune_process;"
+        "import os, psutil; from lora_ffn.process import tune_process;"
         "psutil.cpu_count = lambda logical: 8; os.sched_getaffinity = lambda pid: range(6);"
         "tune_process(); print(os.environ['OMP_NUM_THREADS'])"
     )

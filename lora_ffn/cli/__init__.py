@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from lora_ffn.data.values import printable
 from lora_ffn.errors import LoraFfnError, did_you_mean
+from lora_ffn.terminal import printable
 
 COMMANDS = {
     "train": "Fine-tune a checkpoint by strategy.",
@@ -49,7 +49,7 @@ def _dispatch(words: Sequence[str]) -> None:
         print(version("lora-ffn"))
     elif name in COMMANDS:
         from lora_ffn.cli.flags import parse
-        from lora_ffn.engine.threads import tune_process
+        from lora_ffn.process import tune_process
 
         module = import_module(f"{__name__}.{name}")
         command = parse(module.Command, words[1:], f"lora-ffn {name}")

@@ -29,8 +29,8 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 
 def run(command: Command) -> None:
-    from lora_ffn.inference.generate import stream_reply
-    from lora_ffn.inference.load import load
+    from lora_ffn.generation.generate import stream_reply
+    from lora_ffn.loading.target import load
 
     loaded = load(command)
     interactive = sys.stdin.isatty() and not command.as_json

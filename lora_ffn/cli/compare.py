@@ -11,9 +11,9 @@ class Command(StudyConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.reports.study import study_json
-    from lora_ffn.studies import compare
-    from lora_ffn.training.world import join_world
+    from lora_ffn.distributed.world import join_world
+    from lora_ffn.studies.compare import compare
+    from lora_ffn.studies.report import study_json
 
     result = compare(command, quiet=command.as_json)
     if command.as_json and join_world().is_main:

@@ -20,7 +20,7 @@ class Command(TrainConfig):
 def run(command: Command) -> None:
     from rich.console import Console
 
-    from lora_ffn.reports.preview import preview_data
+    from lora_ffn.preview.report import preview_data
 
     preview = preview_data(command, examples=command.examples)
     if command.as_json:

@@ -16,8 +16,8 @@ class Command(EvalConfig):
 def run(command: Command) -> None:
     from rich.console import Console
 
-    from lora_ffn.inference.evaluate import evaluate
-    from lora_ffn.reports.scores import scores_notes, scores_table, status_line
+    from lora_ffn.evaluation.evaluate import evaluate
+    from lora_ffn.evaluation.report import scores_notes, scores_table, status_line
 
     with status_line() as progress:
         result = evaluate(command, progress=progress)

@@ -16,8 +16,8 @@ class Command(ExportConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.inference.export import export
-    from lora_ffn.training.display import quote
+    from lora_ffn.exports.export import export
+    from lora_ffn.terminal import quote
 
     result = export(command)
     if command.as_json:

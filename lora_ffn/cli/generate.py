@@ -14,8 +14,8 @@ class Command(GenerateConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.inference.generate import generate
-    from lora_ffn.reports.scores import status_line
+    from lora_ffn.evaluation.report import status_line
+    from lora_ffn.generation.generate import generate
 
     with status_line() as progress:
         replies = generate(command, progress=progress)

@@ -19,8 +19,8 @@ def run(command: Command) -> None:
     from pydantic_core import to_json
     from rich.console import Console
 
-    from lora_ffn.reports.activations import activity_table, heading
-    from lora_ffn.studies import inspect
+    from lora_ffn.inspection.inspect import inspect
+    from lora_ffn.inspection.report import activity_table, heading
 
     if command.as_json:
         print(to_json(inspect(command), inf_nan_mode="null").decode())

@@ -13,7 +13,7 @@ class Command(MergeConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.inference.merge import merge
+    from lora_ffn.exports.merge import merge
 
     result = merge(command)
     if command.as_json:

@@ -1,8 +1,8 @@
 """`lora-ffn params`"""
 
 from lora_ffn.config.params import ParamsConfig
-from lora_ffn.reports.parameters import parameter_report
-from lora_ffn.reports.parameters_text import Format, render
+from lora_ffn.params.report import parameter_report
+from lora_ffn.params.text import Format, render
 
 
 class Command(ParamsConfig):

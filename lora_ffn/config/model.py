@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 
 from lora_ffn.config.base import Options
-from lora_ffn.strategies import Strategy
+from lora_ffn.config.strategies import Strategy
 
 Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 

@@ -6,8 +6,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from lora_ffn.config.base import Options, flag
 from lora_ffn.config.inference import MetricName
+from lora_ffn.config.strategies import Strategy
 from lora_ffn.config.train import TrainConfig
-from lora_ffn.strategies import Strategy
 
 _NOT_IN_STUDIES = {
     "eval_every": "it would let the rows that score a trial choose its adapter",

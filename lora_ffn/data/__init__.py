@@ -1,1 +1,1 @@
-"""Files to conversations, to token ids and labels, to prefix trees."""
+"""Files to rows (read), to conversations (rows), to token ids and labels (chat), kept in a cached corpus."""

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from lora_ffn.data.chat import ChatFormat, Draft, Parts, TooLong
+from lora_ffn.data.chat.format import ChatFormat, Draft, Parts, TooLong
+from lora_ffn.data.chat.tokens import BREAK
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import SUMMARY, CorpusWriter
-from lora_ffn.data.shapes import to_conversations
-from lora_ffn.data.sources import Source
-from lora_ffn.data.tokens import BREAK
-from lora_ffn.data.values import InvalidRow, LeftOut, printable
+from lora_ffn.data.read.sources import Source
+from lora_ffn.data.rows.shapes import to_conversations
+from lora_ffn.data.values import InvalidRow, LeftOut
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.terminal import printable
 
 BATCH_CHARACTERS = 500_000
 DOCUMENT_TOKENS = 8192  # a whole context of 128k would not fit in memory, and a split loses nothing
@@ -47,7 +48,7 @@ class Summary:
 
 
 @dataclass
-class Tally:
+class RowIssues:
     """How often each thing happened, and where first."""
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -97,45 +98,45 @@ def build_corpus(
     folder: Path, sources: list[Source], chat: ChatFormat, *, limit: int | None, skip_invalid: bool
 ) -> None:
     """Write the corpus and its `Summary`."""
-    tally = Tally()
+    issues = RowIssues()
     systems: set[str | None] = set()
     with CorpusWriter(folder) as writer:
-        for batch, encoded in _tokenized(_batches(sources, chat, tally, limit), chat):
+        for batch, encoded in _tokenized(_batches(sources, chat, issues, limit), chat):
             for (place, conversation, _), examples in zip(batch, encoded, strict=True):
-                with tally.row(place):
+                with issues.row(place):
                     _add(writer, conversation, examples, chat, limit)
                     if conversation.messages and len(systems) < 2:
                         first = conversation.messages[0]
                         systems.add(first["content"] if first["role"] == "system" else None)
     if not skip_invalid:
-        tally.refuse_invalid()
+        issues.refuse_invalid()
     if not writer.rows:
-        raise tally.nothing_usable(sources)
-    left_out = {reason: count for reason, count in tally.counts.items() if reason not in NOTES}
-    summary = Summary(left_out, sorted(tally.unused), tally.notices(), systems.pop() if len(systems) == 1 else None)
+        raise issues.nothing_usable(sources)
+    left_out = {reason: count for reason, count in issues.counts.items() if reason not in NOTES}
+    summary = Summary(left_out, sorted(issues.unused), issues.notices(), systems.pop() if len(systems) == 1 else None)
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 
 
-def _batches(sources: list[Source], chat: ChatFormat, tally: Tally, limit: int | None) -> Iterator[_Batch]:
+def _batches(sources: list[Source], chat: ChatFormat, issues: RowIssues, limit: int | None) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
     for place, fields in (row for source in sources for row in source.rows()):
         conversations = []
-        with tally.row(place):
+        with issues.row(place):
             conversations = to_conversations(fields, chat.options)
         for conversation in conversations:
-            tally.unused.update(conversation.unused)
-            with tally.row(place):
+            issues.unused.update(conversation.unused)
+            with issues.row(place):
                 drafts = chat.draft(conversation, limit)
                 text = "".join(map("".join, drafts))
                 if BREAK in text:
-                    tally.add("special", place)
+                    issues.add("special", place)
                 if "\r" in text:
-                    tally.add("returns", place)
+                    issues.add("returns", place)
                 if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
-                    tally.add("trailing", place)
+                    issues.add("trailing", place)
                 if chat.alters_replies(conversation, drafts):
-                    tally.add("altered", place)
+                    issues.add("altered", place)
                 batch.append((place, conversation, drafts))
                 size += len(conversation.example.input_ids if conversation.example else text)
         if size >= BATCH_CHARACTERS:

@@ -48,3 +48,7 @@ def with_system(messages: list[Message], system: str | None) -> list[Message]:
     if not system or (messages and messages[0]["role"] == "system"):
         return messages
     return [{"role": "system", "content": system}, *messages]
+
+
+def last_text(messages: list[Message]) -> str:
+    return (messages[-1].get("content") or "") if messages else ""

@@ -10,14 +10,14 @@ from functools import partial
 from typing import Any
 
 from lora_ffn.config.data import DataOptions, FormatOptions, SourceOptions
-from lora_ffn.data.build import INVALID, Summary, Tally, build_corpus, count_rows
+from lora_ffn.data.build import INVALID, RowIssues, Summary, build_corpus, count_rows
 from lora_ffn.data.cache import cached_entry
-from lora_ffn.data.chat import ChatFormat, resolve_system
+from lora_ffn.data.chat.format import ChatFormat, resolve_system
+from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import SUMMARY, Corpus
-from lora_ffn.data.shapes import check_columns, to_conversations
-from lora_ffn.data.sources import Source, find_sources
-from lora_ffn.data.vocabulary import Vocabulary
+from lora_ffn.data.read.sources import Source, find_sources
+from lora_ffn.data.rows.shapes import check_columns, to_conversations
 from lora_ffn.errors import LoraFfnError
 
 log = logging.getLogger(__name__)
@@ -152,20 +152,20 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
     rest have been counted.
     """
     check_columns(options)
-    resolved, tally = resolve_system(options), Tally()
+    resolved, issues = resolve_system(options), RowIssues()
     sources = find_sources(options, rows)
     usable = False
     for place, fields in (row for source in sources for row in source.rows()):
         conversations = []
-        with tally.row(place):
+        with issues.row(place):
             conversations = to_conversations(fields, resolved, need_replies=need_replies)
-        for conversation in conversations if options.skip_invalid or not tally.counts[INVALID] else ():
-            tally.unused.update(conversation.unused)
+        for conversation in conversations if options.skip_invalid or not issues.counts[INVALID] else ():
+            issues.unused.update(conversation.unused)
             usable = True
             yield conversation
     if not options.skip_invalid:
-        tally.refuse_invalid()
+        issues.refuse_invalid()
     if not usable:
-        raise tally.nothing_usable(sources)
-    for notice in _source_notices(sources) + tally.notices():
+        raise issues.nothing_usable(sources)
+    for notice in _source_notices(sources) + issues.notices():
         log.warning(notice)

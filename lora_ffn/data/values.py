@@ -156,11 +156,6 @@ def as_text(value: Any, field: str) -> str:
     return json_text(value, field)
 
 
-def printable(text: str) -> str:
-    """`text` with line breaks and terminal codes spelt out."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
-
-
 def as_json(value: Any, field: str) -> Any:
     """A structure that may have been stored as a JSON string."""
     if not isinstance(value, str):

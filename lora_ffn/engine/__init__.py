@@ -1,1 +1,1 @@
-"""Examples to summed loss and gradients."""
+"""Examples to log-probabilities and gradients."""

@@ -2,50 +2,37 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from lora_ffn.adapters.attach import switched
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.engine.transfer import upload
+from lora_ffn.engine.batch import ACTIVE, Batch, Group, Metrics
+from lora_ffn.engine.patching import patched
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.hardware import is_out_of_memory, release_cached_memory
+from lora_ffn.model.hardware import fork_rng, is_out_of_memory, release_cached_memory
 from lora_ffn.model.layout import find_layout
 
-Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its value for the time being
+Place = tuple[int, int]  # a group's index, and an example's within it
 
 _FILLER = Example([0, 0], [IGNORE, 0])
 
 
-@contextmanager
-def patched(patches: Iterable[Patch]) -> Iterator[None]:
-    """Set instance attributes, and afterwards leave each object exactly as it was."""
-    absent = object()
-    undo = []
-    try:
-        for owner, name, value in patches:
-            attributes = owner.__dict__
-            undo.append((attributes, name, attributes.get(name, absent)))
-            attributes[name] = value
-        yield
-    finally:
-        for attributes, name, value in reversed(undo):
-            if value is absent:
-                del attributes[name]
-            else:
-                attributes[name] = value
+class Abandoned(Exception):
+    """Raised by `engine.poll` on any process to abandon the step on all of them. The step leaves no trace."""
 
 
 class Engine(ABC):
-    """Examples in, each one's summed loss out. The model is the stock model again between calls."""
+    """Examples in, log-probabilities and gradients out. The model is the stock model again between calls."""
 
     name: str
     description: str
@@ -60,13 +47,16 @@ class Engine(ABC):
         self.poll: Callable[[], None] = lambda: None
         """Called at each layer, forward and backward. It may raise to abandon the step."""
 
-    def backward(self, examples: Sequence[Example], scale: float) -> Tensor:
-        """Each example's summed loss. Sets every adapter's `.grad` to the gradient of `scale` times their total."""
-        return self._run_in_memory(examples, scale)
+    def logprobs(self, examples: Sequence[Example], *, adapter: str | None = ACTIVE) -> list[Tensor]:
+        """For each example, the log-probabilities of its labels, without dropout or gradients. None: the base."""
+        groups = [[example] for example in examples]
+        with nullcontext() if adapter == ACTIVE else switched(self.model, adapter):
+            found = self._in_memory(lambda: self._logprobs(groups, self._passes(groups, False), False), groups)
+        return [found[i, 0] for i in range(len(examples))]
 
-    def losses(self, examples: Sequence[Example]) -> Tensor:
-        """Each example's summed loss, without dropout or gradients."""
-        return self._run_in_memory(examples, None)
+    def backward(self, batch: Batch, loss_scale: float = 1.0) -> Metrics:
+        """The batch's figures. Sets every adapter's `.grad` to the gradient of `loss_scale` times its loss."""
+        return self._in_memory(partial(self.attempt, batch, loss_scale, training=True), batch.groups)
 
     def visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
         """Send every token through the layers' own modules in eval mode, for the sake of their hooks.
@@ -76,28 +66,46 @@ class Engine(ABC):
         with self._mode(training=False, gradients=False):
             self._visit(examples, begin)
 
-    def run(self, examples: Sequence[Example], scale: float | None, training: bool) -> Tensor:
-        """One attempt at `backward`, or at `losses` if there is no `scale`."""
-        if scale is not None:
-            for parameter in self.trainable:
-                parameter.grad = torch.zeros_like(parameter)
-        batches = self._micro_batches(examples, training)
-        losses = [torch.zeros(0, device=self.device)]
-        with self._mode(training, gradients=scale is not None):
-            fillers = self._most_passes(len(batches)) - len(batches)
-            losses += [self._pass([examples[i] for i in batch], scale, training) for batch in batches]
-            for _ in range(fillers):
-                self._pass([_FILLER], None if scale is None else 0.0, training)
-        order = np.argsort([i for batch in batches for i in batch])
-        return torch.cat(losses)[upload(order, self.device)]
+    def attempt(self, batch: Batch, loss_scale: float, training: bool) -> Metrics:
+        """`backward` in either mode, with no recovery from lack of memory."""
+        for parameter in self.trainable:
+            parameter.grad = torch.zeros_like(parameter)
+        groups, passes = batch.groups, self._passes(batch.groups, training)
+        # A group too large for one pass gets its log-probabilities first. Each of its passes then sees the whole group,
+        # and differentiates its own part. Those passes come first both times, and so draw the same dropout masks.
+        passes_of = Counter(group for places in passes for group in dict(places))
+        twice = [places for places in passes if any(passes_of[group] > 1 for group, _ in places)]
+        with fork_rng(self.device):
+            known = self._logprobs(groups, twice, training) if twice or self.sharded else {}
+        metrics: dict[int, Metrics] = {}
+        with self._mode(training, gradients=True):
+            fillers = self._fillers(len(passes))
+            for places in sorted(passes, key=lambda places: places not in twice):
+                with self._forward([groups[group][i] for group, i in places], training) as logprobs:
+                    found = known | dict(zip(places, logprobs, strict=True))
+                    own = {g: batch.loss(g, [found[g, i] for i in range(len(groups[g]))]) for g in dict(places)}
+                    (torch.stack([m["loss"] for m in own.values()]).sum() * (loss_scale / batch.count)).backward()
+                metrics |= own
+            for _ in fillers:
+                with self._forward([_FILLER], training) as [logprob]:
+                    (0 * logprob.sum()).backward()
+        return batch.mean(metrics.values())
 
     @abstractmethod
-    def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
-        """The indices of the examples in each pass."""
+    def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
+        """The examples of each pass."""
 
     @abstractmethod
-    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
-        """One forward pass, and given a `scale` one backward pass that adds to the gradients."""
+    def _forward(self, examples: list[Example], training: bool) -> AbstractContextManager[Sequence[Tensor]]:
+        """Each example's label log-probabilities, from one pass. Its backward pass must run inside the block."""
+
+    def _logprobs(self, groups: Sequence[Group], passes: list[list[Place]], training: bool) -> dict[Place, Tensor]:
+        found: dict[Place, Tensor] = {}
+        with self._mode(training, gradients=False):
+            for places in [*passes, *([] for _ in self._fillers(len(passes)))]:
+                with self._forward([groups[group][i] for group, i in places] or [_FILLER], training) as logprobs:
+                    found.update(zip(places, logprobs, strict=False))
+        return found
 
     def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
         for example in examples:
@@ -113,13 +121,13 @@ class Engine(ABC):
         with patched([*modes, *layers]), torch.set_grad_enabled(gradients), no_autocast:
             yield
 
-    def _most_passes(self, own: int) -> int:
+    def _fillers(self, own: int) -> range:
         """Every pass gathers sharded weights from all ranks, so all must make equally many."""
         if not self.sharded:
-            return own
+            return range(0)
         count = torch.tensor(own, device=self.device)
         dist.all_reduce(count, dist.ReduceOp.MAX)
-        return int(count)
+        return range(own, int(count))
 
     def _layer(self, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.poll()
@@ -129,18 +137,17 @@ class Engine(ABC):
             return checkpoint(partial(forward, **kwargs), hidden_states, *args, use_reentrant=False)
         return forward(hidden_states, *args, **kwargs)
 
-    def _run_in_memory(self, examples: Sequence[Example], scale: float | None) -> Tensor:
+    def _in_memory[T](self, work: Callable[[], T], groups: Sequence[Group]) -> T:
         while True:
             try:
-                return self.run(examples, scale, training=scale is not None)
+                return work()
             except RuntimeError as error:  # leaving the handler frees the tensors that its traceback holds
                 if not is_out_of_memory(error):
                     raise
-            self._use_less_memory(examples)
+            self._use_less_memory([len(example.input_ids) for group in groups for example in group])
             release_cached_memory(self.device)
 
-    def _use_less_memory(self, examples: Sequence[Example]) -> None:
-        lengths = [len(example.input_ids) for example in examples]
+    def _use_less_memory(self, lengths: list[int]) -> None:
         tokens = min(self.options.micro_batch_tokens or sum(lengths), sum(lengths))
         if self.sharded:  # the other ranks are in the middle of a pass, so this one cannot start again
             raise LoraFfnError("Out of memory. Lower --micro-batch-tokens, or pass --activation-checkpointing on.")

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -10,16 +11,19 @@ from torch import Tensor, nn
 
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.data.tree import Tree, build_tree, micro_batches
-from lora_ffn.engine.attention import IMPLEMENTATION, TreeAttention
-from lora_ffn.engine.base import Engine, Patch, patched
-from lora_ffn.engine.ffn import fused_ffn, is_fusable
-from lora_ffn.engine.head import Labels, cross_entropy
-from lora_ffn.engine.pointwise import fast_norm, fast_rotary
-from lora_ffn.engine.projection import Projection, is_frozen_linear, project
-from lora_ffn.engine.rotation import float32_rotation
+from lora_ffn.engine.attention.dispatch import IMPLEMENTATION, TreeAttention
+from lora_ffn.engine.attention.rotation import float32_rotation
+from lora_ffn.engine.base import Engine, Place
+from lora_ffn.engine.batch import Group
+from lora_ffn.engine.kernels.ffn import fused_ffn, is_fusable
+from lora_ffn.engine.kernels.frozen import is_frozen_linear
+from lora_ffn.engine.kernels.head import Labels, label_logprobs
+from lora_ffn.engine.kernels.pointwise import fast_norm, fast_rotary
+from lora_ffn.engine.kernels.projection import Projection, project
+from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.engine.trace import Trace
 from lora_ffn.engine.transfer import upload
+from lora_ffn.engine.tree import Tree, build_tree, micro_batches, tree_size
 from lora_ffn.model.layout import Layout
 from lora_ffn.model.load import fixed_rope_length
 
@@ -66,14 +70,20 @@ class FastEngine(Engine):
             yield self.layout.config, "_attn_implementation_internal", IMPLEMENTATION
             yield from float32_rotation(self.model, self.layout)
 
-    def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
-        alone = [not self.trees or len(example.input_ids) > self.rope_length for example in examples]
-        rest = [i for i in range(len(examples)) if not alone[i]]
+    def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
         on_cpu = CPU_PASS_TOKENS * 4 // self.model.get_input_embeddings().weight.dtype.itemsize
-        limit = self.options.micro_batch_tokens or on_cpu
+        limit, share = self.options.micro_batch_tokens or on_cpu, self._shares(training)
+        units: list[list[Place]] = []
+        alone: list[list[Place]] = []
+        for index, group in enumerate(groups):
+            places = [(index, i) for i in range(len(group))]
+            if not self.trees or any(len(example.input_ids) > self.rope_length for example in group):
+                alone += [[place] for place in places]
+            else:
+                units += [[place] for place in places] if group[1:] and tree_size(group, share) > limit else [places]
         preferred = on_cpu if self.device.type == "cpu" else sys.maxsize
-        groups = micro_batches([examples[i] for i in rest], limit, preferred, self._shares(training))
-        return [[rest[i] for i in group] for group in groups] + [[i] for i in range(len(examples)) if alone[i]]
+        packed = micro_batches([[groups[index][i] for index, i in unit] for unit in units], limit, preferred, share)
+        return [[place for unit in members for place in units[unit]] for members in packed] + alone
 
     def _shares(self, training: bool) -> bool:
         """Examples that shared a token would also share its dropout mask."""
@@ -91,13 +101,14 @@ class FastEngine(Engine):
     def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
         # A tree holds the tokens that predict a label, so each token is given one.
         rows = [Example([*example.input_ids, 0], [IGNORE] + [0] * len(example.input_ids)) for example in examples]
-        for batch in self._micro_batches(rows, training=False):
-            tree = build_tree([rows[i] for i in batch])
+        for places in self._passes([[row] for row in rows], training=False):
+            tree = build_tree([rows[i] for i, _ in places])
             begin(upload(np.bincount(tree.sources).astype(np.float32), self.device))
             with patched(self.patches):
                 self.model(**self._inputs(tree), logits_to_keep=1)
 
-    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
+    @contextmanager
+    def _forward(self, examples: list[Example], training: bool) -> Iterator[Sequence[Tensor]]:
         if len(examples[0].input_ids) > self.rope_length:  # its last token counts towards the length that RoPE sees
             examples = [Example([*examples[0].input_ids, 0], [*examples[0].labels, IGNORE])]
         tree = build_tree(examples, self._shares(training))
@@ -106,22 +117,12 @@ class FastEngine(Engine):
 
         def head(states: Tensor) -> Tensor:
             hidden = states.squeeze(0).index_select(0, labels.nodes)
-            projection = Projection.of(self.head)
-            results.append((hidden, *cross_entropy(hidden, projection, labels, self.trace.logit_rule, scale)))
+            results.append(label_logprobs(hidden, Projection.of(self.head), labels, self.trace.logit_rule))
             return states.new_zeros(1, 1, 1)
 
-        last = self.trace.last_ffn
-        ffns = [
-            (
-                ffn.module,
-                "forward",
-                partial(fused_ffn, ffn, rows=labels.nodes if last and last.path == ffn.path else None),
-            )
-            for ffn in self.fused
-        ]
+        needed = {self.trace.last_ffn.path: labels.nodes} if self.trace.last_ffn else {}
+        ffns = [(ffn.module, "forward", partial(fused_ffn, ffn, positions=needed.get(ffn.path))) for ffn in self.fused]
         with patched([*self.patches, *ffns, (self.head, "forward", head)]):
             self.model(**self._inputs(tree))
-            [(hidden, losses, dhidden)] = results
-            if dhidden is not None:
-                hidden.backward(dhidden)
-        return losses.new_zeros(len(examples)).index_add_(0, labels.owners, losses)
+            [logprobs] = results
+            yield logprobs.split([example.label_count for example in examples])

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from lora_ffn.config.engine import EngineOptions
-from lora_ffn.engine.attention import has_fused_kernel
+from lora_ffn.engine.attention.dispatch import has_fused_kernel
+from lora_ffn.engine.attention.stacked import KEPT_SCORES
 from lora_ffn.engine.base import Engine
-from lora_ffn.engine.head import slice_width
-from lora_ffn.engine.stacked_attention import KEPT_SCORES
+from lora_ffn.engine.kernels.head import slice_width
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import free_memory
 from lora_ffn.model.layout import Layout, attention_widths, find_layout, layer_config

@@ -1,27 +1,29 @@
 """The stock model, an example at a time. It serves any architecture and device, and is the fast engine's oracle."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.engine.base import Engine
+from lora_ffn.engine.base import Engine, Place
+from lora_ffn.engine.batch import Group
 
 
 class PlainEngine(Engine):
     name = "plain"
     description = "plain (the stock model, a row at a time)"
 
-    def _micro_batches(self, examples: Sequence[Example], training: bool) -> list[list[int]]:
-        return [[i] for i in range(len(examples))]
+    def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
+        return [[(index, i)] for index, group in enumerate(groups) for i in range(len(group))]
 
-    def _pass(self, examples: list[Example], scale: float | None, training: bool) -> Tensor:
+    @contextmanager
+    def _forward(self, examples: list[Example], training: bool) -> Iterator[Sequence[Tensor]]:
         [example] = examples
         ids, labels = torch.tensor([example.input_ids, example.labels], device=self.device)
         logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         learned = labels[1:] != IGNORE
-        loss = torch.nn.functional.cross_entropy(logits[learned].float(), labels[1:][learned], reduction="sum")
-        if scale is not None:
-            (loss * scale).backward()
-        return loss.detach()[None]
+        logprobs = -torch.nn.functional.cross_entropy(logits[learned].float(), labels[1:][learned], reduction="none")
+        del logits
+        yield [logprobs]

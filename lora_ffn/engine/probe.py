@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.engine.base import Engine, patched
-from lora_ffn.engine.products import compute_dtype
-from lora_ffn.engine.projection import is_frozen_linear, project
+from lora_ffn.engine.base import Engine
+from lora_ffn.engine.batch import Batch, Metrics
+from lora_ffn.engine.kernels.frozen import is_frozen_linear
+from lora_ffn.engine.kernels.matmul import compute_dtype
+from lora_ffn.engine.kernels.projection import project
+from lora_ffn.engine.patching import patched
+from lora_ffn.model.hardware import fork_rng
 
 FLOORS = {"loss": 1e-3, "gradient": 1e-2}  # relative errors that always pass, and all that float32 is allowed
 MARGIN = 3  # in 16 bits: times the distance that rounding alone puts between two stock runs
 PROMPT_TOKENS = 56
-
-Figures = dict[str, Tensor]
 
 
 def _examples(vocabulary: int) -> list[Example]:
@@ -38,7 +40,7 @@ def nonzero_updates(model: Any) -> Iterator[None]:
     try:
         for parameter in zeros:
             parameter.data.copy_(torch.randn(parameter.shape, generator=generator) * 0.01)
-        with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        with fork_rng(device):
             yield
     finally:
         for parameter in zeros:
@@ -70,7 +72,7 @@ class Probe:
     def mismatch(self, engine: Engine) -> str | None:
         """What differs by more than rounding, if anything. Raises whatever a training step would."""
         if self.training and self.dropout:
-            engine.run(self.examples[1:], 0.125, training=True)
+            self._measure(engine, dropout=True)
         for name, error in self._errors(self._measure(engine)).items():
             if not error <= self.bounds[name]:
                 return (
@@ -78,16 +80,20 @@ class Probe:
                 )
         return None
 
-    def _measure(self, engine: Engine) -> Figures:
-        losses = engine.run(self.examples, 0.125 if self.training else None, self.training and not self.dropout)
+    def _measure(self, engine: Engine, dropout: bool = False) -> Metrics:
         if not self.training:
-            return {"loss": losses}
-        return {
-            "loss": losses,
-            "gradient": torch.cat([p.grad.flatten() for p in engine.trainable if p.grad is not None]),
-        }
+            return {"loss": torch.cat(engine.logprobs(self.examples))}
+        seen = {}
 
-    def _errors(self, figures: Figures) -> dict[str, float]:
+        def loss(index: int, logprobs: list[Tensor]) -> Metrics:
+            seen[index] = logprobs[0].detach()
+            return {"loss": -logprobs[0].sum()}
+
+        engine.attempt(Batch([[example] for example in self.examples], loss, 8), 1, dropout or not self.dropout)
+        gradients = [p.grad.flatten() for p in engine.trainable if p.grad is not None]
+        return {"loss": torch.cat([seen[0], seen[1]]), "gradient": torch.cat(gradients)}
+
+    def _errors(self, figures: Metrics) -> dict[str, float]:
         return {
             name: float((figures[name] - want).norm() / want.norm().clamp(min=1e-30))
             for name, want in self.expected.items()

@@ -21,13 +21,18 @@ log = logging.getLogger(__name__)
 
 
 def open_engine(
-    model: Any, options: EngineOptions, *, longest: int, training: bool = True, together: bool = True
+    model: Any,
+    options: EngineOptions | None = None,
+    *,
+    longest: int = 1024,
+    training: bool = True,
+    together: bool = True,
 ) -> Engine:
     """The fastest engine that computes what the stock model does, for rows of up to `longest` tokens.
 
     When training `together`, all ranks must call this, and they get one verdict.
     """
-    options = EngineOptions.part_of(options)
+    options = EngineOptions.part_of(options or EngineOptions())
     plain = PlainEngine(model, options)
     plain.options = fit_passes(plain, longest, training)
     if options.engine == "plain":

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_ffn.engine.base import patched
-from lora_ffn.engine.head import LogitRule
-from lora_ffn.engine.softcap import soft_cap_
+from lora_ffn.engine.kernels.head import LogitRule
+from lora_ffn.engine.kernels.softcap import soft_cap_
+from lora_ffn.engine.patching import patched
+from lora_ffn.model.hardware import fork_rng
 from lora_ffn.model.layout import Ffn, Layout
 
 
@@ -47,7 +48,7 @@ def trace(model: Any, layout: Layout) -> Trace:
         for module in (with_matrices | {ffn.module for ffn in layout.ffns}) - {head}:
             hooks.enter_context(module.register_forward_hook(lambda module, *_: order.append(module)))
         logits = run(training=False)
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+    with fork_rng(device):
         before = _random_state(device)
         run(training=True)
         drew = not torch.equal(before, _random_state(device))

@@ -11,6 +11,6 @@ def upload(array: np.ndarray, device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
-def additive_mask(hidden: np.ndarray, like: Tensor) -> Tensor:
-    """-inf where `hidden` and 0 elsewhere, with the dtype and device of `like`."""
-    return like.new_zeros(hidden.shape).masked_fill_(upload(np.ascontiguousarray(hidden), like.device), -np.inf)
+def additive_mask(masked: np.ndarray, like: Tensor) -> Tensor:
+    """-inf where `masked` and 0 elsewhere, with the dtype and device of `like`."""
+    return like.new_zeros(masked.shape).masked_fill_(upload(np.ascontiguousarray(masked), like.device), -np.inf)

@@ -1,1 +1,1 @@
-"""Find a model's feed-forward blocks, load it and attach adapters."""
+"""Load a base model, find its feed-forward blocks and tell it from others."""

@@ -3,7 +3,8 @@
 import ctypes
 import platform
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -49,6 +50,21 @@ def free_memory(device: torch.device | str) -> int:
             held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in cache)
             free = min(free, max(0, int((CGROUP / limit).read_text()) - held))
     return free
+
+
+def fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    """Put the CPU's and the device's generators back afterwards."""
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Draw random numbers that depend only on `seed`, and leave the caller's generators as they were."""
+    with fork_rng(device):
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 def is_out_of_memory(error: Exception) -> bool:

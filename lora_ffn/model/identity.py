@@ -25,7 +25,7 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.files import local_folder, weight_files
 from lora_ffn.model.layout import bare_model
 from lora_ffn.model.load import quantized_layers
-from lora_ffn.runs import RunRecord, is_run, read_run
+from lora_ffn.runs.record import RunRecord, is_run, read_run
 
 FIRST_VALUES = 64
 _CHUNK = 2**18  # values converted at a time, few enough to stay in the processor's cache

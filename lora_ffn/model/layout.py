@@ -10,9 +10,9 @@ from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
 from transformers.pytorch_utils import Conv1D
 
+from lora_ffn.config.strategies import Role
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.formulas import Matrix, Size
-from lora_ffn.strategies import Role
+from lora_ffn.model.matrices import Matrix, Size
 
 # (gate, up, down). Shapes cannot tell gate from up, so the roles come from these conventions; shapes confirm them.
 _CONVENTIONS: list[tuple[str | None, str, str]] = [

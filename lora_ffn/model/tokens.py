@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.data.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 
 # As a share of a typical row's distance from the mean row. <|im_end|> is 0.02 from its nearest twin in SmolLM2-135M,

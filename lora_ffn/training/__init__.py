@@ -1,1 +1,1 @@
-"""The training loop, its checkpoints and its log."""
+"""`train`: `finetune` plans a `job`, which `run` takes through the steps of `loop`."""

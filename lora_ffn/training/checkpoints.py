@@ -9,12 +9,13 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.integrity import read_json
-from lora_ffn.runs import CHECKPOINTS, LOG, RunRecord
+from lora_ffn.optimizers.state import OptimizerState
+from lora_ffn.runs.integrity import read_json
+from lora_ffn.runs.log import Step, best_step, parse_log
+from lora_ffn.runs.record import CHECKPOINTS, LOG, WEIGHTS, RunRecord
 from lora_ffn.storage import atomic_write, clear_scratch, remove, writing
-from lora_ffn.training.folder import ADAPTER, write_adapter
+from lora_ffn.training.folder import write_adapter
 from lora_ffn.training.job import Job
-from lora_ffn.training.log import Step, best_step, parse_log
 from lora_ffn.training.loop import Trainer, TrainerState
 
 OPTIMIZER = "optimizer.safetensors"
@@ -40,8 +41,8 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
     with atomic_write(path.parent) as stage:
         draft = stage / path.name
         write_adapter(draft, job, trainer, record, state.adapter, state.log)
-        (draft / OPTIMIZER).write_bytes(save(state.optimizer))
-        (draft / STATE).write_text(json.dumps({"loss_scale": state.loss_scale}))
+        (draft / OPTIMIZER).write_bytes(save(state.optimizer.tensors))
+        (draft / STATE).write_text(json.dumps({"loss_scale": state.loss_scale, "optimizer": state.optimizer.values}))
         (draft / CHECKSUMS).write_text(json.dumps(_checksums(draft)))
     _rotate(folder, state.log, job.config.keep_checkpoints)
 
@@ -53,12 +54,13 @@ def read_checkpoint(path: Path) -> TrainerState:
             raise ValueError(f"{changed[0]} does not match its checksum")
     except (FileNotFoundError, ValueError, LoraFfnError) as error:
         raise LoraFfnError(f"The checkpoint {path} is damaged: {str(error).rstrip('.')}.") from None
+    values = read_json(path / STATE)
     # Read whole, not mapped, so that the files can be removed while the tensors live.
     return TrainerState(
-        adapter=load((path / ADAPTER).read_bytes()),
-        optimizer=load((path / OPTIMIZER).read_bytes()),
+        adapter=load((path / WEIGHTS).read_bytes()),
+        optimizer=OptimizerState(load((path / OPTIMIZER).read_bytes()), values.get("optimizer", {})),
         log=parse_log((path / LOG).read_bytes()),
-        loss_scale=json.loads((path / STATE).read_bytes())["loss_scale"],
+        loss_scale=values["loss_scale"],
     )
 
 
@@ -109,4 +111,4 @@ def _rotate(folder: Path, log: list[Step], keep: int) -> None:
 
 
 def _checksums(path: Path) -> dict[str, int]:
-    return {name: zlib.crc32((path / name).read_bytes()) for name in (ADAPTER, OPTIMIZER, LOG, STATE)}
+    return {name: zlib.crc32((path / name).read_bytes()) for name in (WEIGHTS, OPTIMIZER, LOG, STATE)}

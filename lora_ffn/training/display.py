@@ -1,8 +1,5 @@
 """What a run shows: a bar in a terminal or a notebook, and plain lines in a log file."""
 
-import os
-import shlex
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -17,19 +14,14 @@ from rich.text import Text
 from transformers import logging as transformers_logging
 
 from lora_ffn.data.build import quoted
-from lora_ffn.data.values import printable
+from lora_ffn.runs.log import Step
+from lora_ffn.terminal import printable, quote
 from lora_ffn.training.job import Job
-from lora_ffn.training.log import Step
 from lora_ffn.training.results import RunResult
 
 SECONDS_BETWEEN_LINES = 10
 RECENT_STEPS = 20
 LONGEST_QUOTE = 240
-
-
-def quote(word: str | Path) -> str:
-    """`word` as one argument for the user's shell."""
-    return subprocess.list2cmdline([word]) if os.name == "nt" else shlex.quote(str(word))
 
 
 class Display:

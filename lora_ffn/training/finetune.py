@@ -1,8 +1,6 @@
 """A training run, from its options to its folder."""
 
 import logging
-import time
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -13,23 +11,23 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.train import TrainConfig
-from lora_ffn.integrity import check_run_files
-from lora_ffn.runs import RunRecord, is_run, read_run
-from lora_ffn.training.arguments import place, split_arguments
-from lora_ffn.training.checkpoints import newest_checkpoint, restore_best, save_checkpoint
-from lora_ffn.training.display import Display, quote
+from lora_ffn.distributed.world import World, join_world
+from lora_ffn.generation.samples import sample_answers
+from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.objectives import Objective
+from lora_ffn.optimizers import MakeOptimizer
+from lora_ffn.runs.integrity import check_run_files
+from lora_ffn.runs.record import RunRecord, is_run, read_run
+from lora_ffn.training.checkpoints import newest_checkpoint, restore_best
+from lora_ffn.training.display import Display
 from lora_ffn.training.folder import append_step, begin_run, check_replaceable, claimed_run, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer, plan_job
-from lora_ffn.training.log import Step, best_step, evaluations_since_best
-from lora_ffn.training.loop import Abandoned, Trainer, TrainerState
-from lora_ffn.training.results import RunResult, read_result, summarize
+from lora_ffn.training.loop import Tensors, Trainer
+from lora_ffn.training.results import RunResult, Sample, read_result, summarize
 from lora_ffn.training.resume import check_same_run, inherit
-from lora_ffn.training.samples import sample_answers
-from lora_ffn.training.stopping import Interrupted, stopping_on_signals
+from lora_ffn.training.run import OnStep, train
+from lora_ffn.training.stopping import stopping_on_signals
 from lora_ffn.training.trackers import check_installed, tracked
-from lora_ffn.training.world import World, join_world
-
-OnStep = Callable[[Step], object]
 
 
 def finetune(
@@ -39,6 +37,8 @@ def finetune(
     tokenizer: PreTrainedTokenizerBase | None = None,
     data: Any = None,
     eval_data: Any = None,
+    objective: Objective | None = None,
+    make_optimizer: MakeOptimizer | None = None,
     on_step: OnStep | None = None,
     quiet: bool = False,
     world: World | None = None,
@@ -48,10 +48,10 @@ def finetune(
 
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
+    `objective` and `make_optimizer` are functions of your own, in place of the built-in ones.
     """
-    named, loaded, rows, eval_rows = split_arguments(model, tokenizer, data, eval_data)
-    asked = (config or TrainConfig()).replace(**named, **options)
-    world = place(world or join_world(), loaded)
+    asked, given = resolve_args(TrainConfig, config, options, model, tokenizer, data, eval_data)
+    world = (world or join_world()).holding(given.model)
     display = Display(quiet or not world.is_main)
     check_installed(asked.report_to)
 
@@ -62,9 +62,8 @@ def finetune(
         config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
         world.from_main(lambda: check_replaceable(folder, config))
         known = [earlier.data_fingerprint] if earlier else []
-        job = plan_job(
-            config, world, model=loaded, tokenizer=tokenizer, rows=rows, eval_rows=eval_rows, fingerprints=known
-        )
+        job = plan_job(config, world, given, fingerprints=known)
+        job = replace(job, objective=objective or job.objective, make_optimizer=make_optimizer or job.make_optimizer)
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:
@@ -73,7 +72,7 @@ def finetune(
             result = world.from_main(lambda: read_result(folder))
             display.outcome(result)
         else:
-            result = _run(job, loaded, folder, earlier, display, on_step)
+            result = _run(job, given.model, folder, earlier, display, on_step)
     display.samples_and_next(result)
     return result
 
@@ -119,49 +118,34 @@ def _run(
             return read_result(folder)
 
         report_to = config.report_to if world.is_main else ()
-        with stopping_on_signals(trainer) as stop, tracked(report_to, folder, record, len(trainer.log) + 1) as track:
+        with (
+            stopping_on_signals(trainer.engine, world) as stop,
+            tracked(report_to, folder, record, len(trainer.log) + 1) as track,
+        ):
             with display.progress(trainer.log, trainer.schedule.steps) as show:
-                _train(job, trainer, folder, record, [show, track, *filter(None, [on_step])])
+                train(
+                    job,
+                    trainer,
+                    folder,
+                    record.base,
+                    [partial(append_step, folder), show, track, *filter(None, [on_step])],
+                )
             result = world.from_main(finish)
         display.outcome(result)
         if world.is_main and not stop.requested:
-            result = replace(result, samples=sample_answers(job, trainer, initial))
+            result = replace(result, samples=_samples(job, trainer, initial))
     return result
 
 
-def _train(job: Job, trainer: Trainer, folder: Path, record: RunRecord, watchers: Sequence[OnStep]) -> None:
-    """Step until the schedule or the patience is spent, evaluating, logging and saving on the way."""
-    config, log, total = job.config, trainer.log, trainer.schedule.steps
-    saved_at = time.monotonic()
-
-    def due(every: int | None, number: int) -> bool:
-        return every is not None and number % every == 0
-
-    def save(state: TrainerState) -> None:
-        if state.log:  # the engine's options change when it recovers from a lack of memory
-            save_checkpoint(folder, job, trainer, job.record(trainer, record.base), state)
-
-    while not trainer.finished and not (config.patience and evaluations_since_best(log) >= config.patience):
-        number = len(log) + 1
-        evaluates = bool(job.data.held_out) and (number == total or due(config.eval_every, number))
-        # A step is complete only with its evaluation, so a signal during that goes back to before the update.
-        before = trainer.state() if evaluates and job.world.is_main else None
-        try:
-            trainer.step()
-            if evaluates:
-                log[-1] = replace(log[-1], eval_loss=trainer.evaluate())
-        except Abandoned:
-            job.world.from_main(partial(save, before or trainer.state()))
-            saved = f"Step {number - 1} is saved" if number > 1 else "No step was completed"
-            raise Interrupted(
-                f"Stopped by a signal. {saved}. To continue, repeat the command with --resume --output {quote(folder)}"
-            ) from None
-        if job.world.is_main:
-            append_step(folder, log[-1])
-            is_best = evaluates and config.keep == "best" and best_step(log) == number
-            is_old = time.monotonic() - saved_at > 60 * config.save_minutes
-            if due(config.save_every, number) or (number < total and (is_best or is_old)):
-                save(trainer.state())
-                saved_at = time.monotonic()
-            for watcher in watchers:
-                watcher(log[-1])
+def _samples(job: Job, trainer: Trainer, initial: Tensors) -> list[Sample]:
+    """Answers with the `initial` adapter and with the trained one. One process cannot run a sharded model alone."""
+    config, answers = job.config, []
+    if not job.data.held_out or config.shard:
+        return []
+    for adapter in (initial, trainer.adapter()):
+        trainer.load_adapter(adapter)
+        answers.append(sample_answers(trainer.model, job.chat, job.data.held_out, config.samples, config.sample_tokens))
+    return [
+        Sample(before.prompt, before.expected, before.reply, after.reply)
+        for before, after in zip(*answers, strict=True)
+    ]

@@ -6,25 +6,24 @@ import re
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from lora_ffn.cards import CARD, has_unedited_card, model_card
+from lora_ffn.adapters.names import renamed, retargeted
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inputs import check_inputs_survive
-from lora_ffn.integrity import weights_file
-from lora_ffn.model.names import renamed, retargeted
 from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
-from lora_ffn.runs import CHECKPOINTS, CURVE, LOG, RECORD, RunRecord, is_run, read_run
+from lora_ffn.outputs.folders import FolderKind, claimed_output, numbered_folders
+from lora_ffn.outputs.inputs import check_inputs_survive
+from lora_ffn.runs.cards import CARD, has_unedited_card, model_card
+from lora_ffn.runs.integrity import weights_file
+from lora_ffn.runs.log import Step, format_log
+from lora_ffn.runs.record import CHECKPOINTS, CURVE, LOG, RECORD, WEIGHTS, RunRecord, is_run, read_run
 from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.job import Job
-from lora_ffn.training.log import Step, format_log
 from lora_ffn.training.loop import Tensors, Trainer
-from lora_ffn.training.output import FolderKind, claimed_output, numbered_folders
 from lora_ffn.training.resume import same_command
 
-ADAPTER = "adapter_model.safetensors"
 TENSORBOARD = "tensorboard"
 # What a finished run leaves beside run.json, its log and its card. Nothing else there is ever replaced or removed.
-PRODUCTS = (ADAPTER, "adapter_config.json", CURVE, *TOKENIZER_FILES)
+PRODUCTS = (WEIGHTS, "adapter_config.json", CURVE, *TOKENIZER_FILES)
 
 
 def claimed_run(config: TrainConfig) -> AbstractContextManager[Path]:
@@ -78,7 +77,7 @@ def write_adapter(
     peft_config.base_model_name_or_path, peft_config.revision = record.base["name"], record.base["revision"]
     peft_config.inference_mode = True
     peft_config.save_pretrained(folder)
-    (folder / ADAPTER).write_bytes(weights_file(weights))
+    (folder / WEIGHTS).write_bytes(weights_file(weights))
     write_tokenizer(folder, job.data.tokenizer, record.stop_ids, record.base["name"], record.base["revision"])
     (folder / RECORD).write_text(record.to_json(), encoding="utf-8")
     (folder / LOG).write_text(format_log(log), encoding="utf-8")
@@ -89,7 +88,7 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
     with atomic_write(folder, last=RECORD) as stage:
         write_adapter(stage, job, trainer, record, trainer.adapter(), trainer.log)
         if curve:
-            from lora_ffn.training.curve import draw_curve  # matplotlib is slow to import
+            from lora_ffn.runs.curve import draw_curve  # matplotlib is slow to import
 
             draw_curve(stage / CURVE, trainer.log, record.results.get("eval_loss_before"))
         if not (folder / CARD).exists():  # one that is there now is the user's

@@ -6,25 +6,31 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from peft import PeftModel
+from transformers import PreTrainedModel
 
+from lora_ffn.adapters.attach import adapted
+from lora_ffn.adapters.names import whole_model
+from lora_ffn.adapters.plan import AdapterPlan, plan_adapters
 from lora_ffn.config.base import flag
 from lora_ffn.config.train import TrainConfig
-from lora_ffn.data.chat import ChatFormat
+from lora_ffn.data.chat.format import ChatFormat
+from lora_ffn.data.chat.vocabulary import Vocabulary
+from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import Example
 from lora_ffn.data.prepare import PreparedData, prepare
-from lora_ffn.data.vocabulary import Vocabulary
+from lora_ffn.distributed.world import World
+from lora_ffn.engine.base import Engine
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.inputs import data_files
+from lora_ffn.loading.arguments import Given
 from lora_ffn.model import identity
-from lora_ffn.model.adapters import adapted
+from lora_ffn.model.hardware import seeded
 from lora_ffn.model.load import (
     context_length,
     empty_model,
@@ -34,13 +40,15 @@ from lora_ffn.model.load import (
     quantized_layers,
     resolve_dtype,
 )
-from lora_ffn.model.names import whole_model
-from lora_ffn.model.plan import AdapterPlan, plan_adapters
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
-from lora_ffn.runs import RunRecord
-from lora_ffn.training.loop import Trainer, seeded
+from lora_ffn.objectives import Objective
+from lora_ffn.objectives.supervised import supervised
+from lora_ffn.optimizers import MakeOptimizer
+from lora_ffn.optimizers.adamw import adamw
+from lora_ffn.outputs.inputs import data_files
+from lora_ffn.runs.record import RunRecord
+from lora_ffn.training.loop import Trainer, seed_of
 from lora_ffn.training.schedule import Schedule
-from lora_ffn.training.world import World
 
 LIBRARIES = ("lora-ffn", "torch", "transformers", "peft", "accelerate", "datasets", "tokenizers")
 # Paths may differ between machines. What they hold is compared by fingerprint.
@@ -63,6 +71,8 @@ class Job:
     """The checkpoint's own class on the meta device, where only its text part is trained."""
     inputs: tuple[str, ...] = ()
     """The absolute paths of the files that the tokens came from."""
+    objective: Objective = supervised
+    make_optimizer: MakeOptimizer = adamw
 
     @property
     def schedule(self) -> Schedule:
@@ -71,6 +81,10 @@ class Job:
     @cached_property
     def chat(self) -> ChatFormat:
         return ChatFormat(self.data.tokenizer, self.data.format, self.vocabulary)
+
+    def trainer(self, model: PeftModel, held_out: Corpus | None, engine: Engine | None = None) -> Trainer:
+        rules = self.objective, self.make_optimizer
+        return Trainer(model, self.data.train, self.config, self.world, held_out, engine, *rules)
 
     def sample(self) -> Iterator[Example]:
         """Examples from all over the training rows."""
@@ -82,9 +96,10 @@ class Job:
         local = Path(self.config.model).expanduser()
         name = str(local.resolve()) if self.config.model and local.is_dir() else self.config.model
         facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
-        schedule = self.schedule
+        schedule, rules = self.schedule, {"objective": self.objective, "make_optimizer": self.make_optimizer}
+        own = {kind: getattr(rule, "__name__", type(rule).__name__) for kind, rule in rules.items()}
         return RunRecord(
-            settings=self.config.model_dump() | (trainer.engine.options.model_dump() if trainer else {}),
+            settings=self.config.model_dump() | own | (trainer.engine.options.model_dump() if trainer else {}),
             format=self.data.format.model_dump(),
             base={"name": name, "revision": self.config.revision, "fingerprint": None} | dict(base or {}),
             stop_ids=self.chat.stop_ids,
@@ -101,20 +116,18 @@ class Job:
 def plan_job(
     config: TrainConfig,
     world: World,
+    given: Given,
     *,
-    model: PreTrainedModel | None = None,
-    tokenizer: PreTrainedTokenizerBase | None = None,
-    rows: Any = None,
-    eval_rows: Any = None,
     fingerprints: Container[str] = (),
     check_memory: bool = True,
 ) -> Job:
-    """Prepare the data and refuse whatever cannot work. `model` is a loaded one; `rows` may be `PreparedData`.
+    """Prepare the data and refuse whatever cannot work. `given.rows` may be `PreparedData`.
 
     `fingerprints` are those of the data in a run or a study that is resumed.
     """
     if config.patience and not config.eval_every:
         raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
+    model, tokenizer, rows, eval_rows = given.model, given.tokenizer, given.rows, given.eval_rows
     structure = model or empty_model(config)
     plan = plan_adapters(structure, config)
     quantized = is_quantized(config, structure.config)
@@ -171,19 +184,19 @@ def load_base(job: Job) -> PreTrainedModel:
 @contextmanager
 def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, RunRecord]]:
     """A trainer at step 0 and its run's record. Unless it is sharded, `base` is left as it was found."""
-    config, corpus, world = job.config, job.data.train, job.world
+    config, world = job.config, job.world
     check_special_tokens(base, job.data.tokenizer, job.sample())
     weights = identity.identify(base, config, job.in_memory, job.whole)
     _check_agreement(job, weights["values"] or weights["fingerprint"])
     identity.check_init_adapter(config.init_adapter, base, None if job.in_memory else config)
     with ExitStack() as stack:
-        with seeded(world.device, config.seed):
+        with seeded(world.device, seed_of(config.seed)):
             model = stack.enter_context(adapted(base, config))
         if config.shard:
-            from lora_ffn.training.sharding import shard_base
+            from lora_ffn.distributed.sharding import shard_base
 
             shard_base(model, world)
-        trainer = Trainer(model, corpus, config, world, job.data.held_out)
+        trainer = job.trainer(model, job.data.held_out)
         yield trainer, job.record(trainer, weights)
 
 

@@ -4,12 +4,19 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from lora_ffn.integrity import reading
 from lora_ffn.model.hardware import peak_memory
-from lora_ffn.runs import LOG, read_run
-from lora_ffn.training.log import Step, parse_log
+from lora_ffn.runs.integrity import reading
+from lora_ffn.runs.log import Step, parse_log
+from lora_ffn.runs.record import LOG, read_run
 from lora_ffn.training.loop import Trainer
-from lora_ffn.training.samples import Sample
+
+
+@dataclass(frozen=True)
+class Sample:
+    prompt: str
+    expected: str
+    before: str
+    after: str
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from lora_ffn.config.history import OLDEST, in_effect, with_old_defaults
 from lora_ffn.config.train import RunOptions, TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import has_changed
-from lora_ffn.runs import RunRecord
+from lora_ffn.runs.record import RunRecord
 
 # Files are compared by the tokens that they give, so they may move.
 FILES = ("data", "eval_data", "system_file", "chat_template")

@@ -9,9 +9,9 @@ from typing import Any
 from accelerate import PartialState, tracking
 
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.runs import RunRecord
+from lora_ffn.runs.log import Step
+from lora_ffn.runs.record import RunRecord
 from lora_ffn.training.folder import TENSORBOARD
-from lora_ffn.training.log import Step
 from lora_ffn.training.stopping import Interrupted
 
 PROJECT = "lora_ffn"

@@ -10,7 +10,7 @@ from lora_ffn.data.cache import CHECKSUMS
 from lora_ffn.data.corpus import FILES, SUMMARY
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.storage import SCRATCH
-from tests.data.rows import prepared
+from tests.data.support import prepared
 from tests.tiny import tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

@@ -9,7 +9,7 @@ from lora_ffn.config.data import DataOptions
 from lora_ffn.data import build
 from lora_ffn.data import prepare as prepare_module
 from lora_ffn.errors import LoraFfnError
-from tests.data.rows import assistant, learned, prepared, user, write_jsonl
+from tests.data.support import assistant, learned, prepared, user, write_jsonl
 from tests.tiny import CHATML, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

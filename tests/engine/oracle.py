@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from lora_ffn import add_adapters
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
+from lora_ffn.engine.batch import Batch
 from lora_ffn.engine.select import open_engine
 from tests.tiny import randomize_adapters, tiny_model
 
@@ -13,6 +14,22 @@ from tests.tiny import randomize_adapters, tiny_model
 def fast(model=None, strategy="gate_up", adapter=None, **options):
     model = randomize_adapters(add_adapters(model or tiny_model(), strategy, rank=4, **adapter or {})).eval()
     return open_engine(model, EngineOptions(engine="fast", **options), longest=64)
+
+
+def summed_losses(engine, examples):
+    return torch.stack([-logprobs.sum() for logprobs in engine.logprobs(examples)])
+
+
+def backward(engine, examples, scale):
+    """Each example's summed loss, leaving the gradient of `scale` times their total."""
+    losses = torch.zeros(len(examples), device=engine.device)
+
+    def loss(index, logprobs):
+        losses[index] = -logprobs[0].detach().sum()
+        return {"loss": -logprobs[0].sum()}
+
+    engine.backward(Batch([[example] for example in examples], loss, 1 / scale))
+    return losses
 
 
 def stock(model, examples, scale=0.1):
@@ -28,8 +45,8 @@ def stock(model, examples, scale=0.1):
 
 def assert_matches_stock(engine, examples, tolerance=1e-4, reference=None):
     losses, gradients = stock(reference or engine.model, examples)
-    torch.testing.assert_close(engine.losses(examples), losses, rtol=tolerance, atol=0)
-    torch.testing.assert_close(engine.backward(examples, 0.1), losses, rtol=tolerance, atol=0)
+    torch.testing.assert_close(summed_losses(engine, examples), losses, rtol=tolerance, atol=0)
+    torch.testing.assert_close(backward(engine, examples, 0.1), losses, rtol=tolerance, atol=0)
     # A gradient that is truly zero, as a query's is in a row of equal tokens, is only rounding in both engines.
     rounding = torch.finfo(torch.float32).eps * torch.nn.utils.get_total_norm(gradients.values())
     for name, expected in gradients.items():

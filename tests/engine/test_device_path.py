@@ -1,12 +1,15 @@
 """What a CPU can check of the code that only a GPU runs."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import given
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from lora_ffn.data.tree import build_tree
-from lora_ffn.engine import attention, varlen
+from lora_ffn import supervised
+from lora_ffn.engine.attention import dispatch as attention
+from lora_ffn.engine.attention import varlen
+from lora_ffn.engine.tree import build_tree
 from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply
 from tests.families import FAMILIES
 
@@ -67,7 +70,7 @@ def test_many_rows_under_a_long_prefix_go_by_blocks(monkeypatch):
 def test_pytorchs_own_operator_accepts_the_call(window):
     tree = build_tree(branching_rows())
     nodes, meta = len(tree.tokens), torch.device("meta")
-    query, key, value = (torch.empty(heads, nodes, 16, device=meta, requires_grad=True) for heads in (4, 2, 2))
+    query, key, value = (torch.empty(heads, nodes, 16, device=meta).bfloat16().requires_grad_() for heads in (4, 2, 2))
     output = varlen.varlen_attention(query, key, value, varlen.Chains.of(tree, meta), 0.25, window)
     output.sum().backward()
     assert (output.shape, key.grad.shape) == ((nodes, 4, 16), key.shape)
@@ -75,16 +78,10 @@ def test_pytorchs_own_operator_accepts_the_call(window):
 
 @pytest.mark.parametrize("fused_kernel", [False, True])
 def test_no_pass_reads_a_value_back_from_the_device(monkeypatch, fused_kernel):
-    waits = {"_local_scalar_dense", "is_nonzero", "nonzero", "equal", "masked_select", "_unique2"}
-    called = set()
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            called.add(operator.overloadpacket.__name__)
-            return operator(*args, **kwargs or {})
-
+    """A tensor on the meta device has no values, so any read of one raises, `.tolist()` and `.cpu()` included."""
     monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
     engine = fast()
-    with Watch():
-        engine.backward(branching_rows(), 0.1)
-    assert "mm" in called and not called & waits
+    engine.model.to("meta")
+    engine.device, engine.trainable = torch.device("meta"), [p for p in engine.model.parameters() if p.requires_grad]
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
+    assert engine.backward(supervised([branching_rows()]))["loss"].is_meta

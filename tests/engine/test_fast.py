@@ -8,12 +8,25 @@ from hypothesis import strategies as st
 from peft import LoraConfig
 
 from lora_ffn import STRATEGIES, add_adapters
-from lora_ffn.data.tree import build_tree
-from lora_ffn.engine import attention, head, products, stacked_attention, stacks
-from lora_ffn.engine.projection import Projection, project
+from lora_ffn.engine.attention import dispatch as attention
+from lora_ffn.engine.attention import stacked as stacked_attention
+from lora_ffn.engine.attention import stacks
+from lora_ffn.engine.kernels import head, matmul
+from lora_ffn.engine.kernels.frozen import Dense
+from lora_ffn.engine.kernels.projection import Projection, project
 from lora_ffn.engine.trace import trace
+from lora_ffn.engine.tree import build_tree
 from lora_ffn.model.layout import find_layout
-from tests.engine.oracle import assert_matches_stock, branching_rows, fast, forests, reply, stock
+from tests.engine.oracle import (
+    assert_matches_stock,
+    backward,
+    branching_rows,
+    fast,
+    forests,
+    reply,
+    stock,
+    summed_losses,
+)
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
 
@@ -49,7 +62,7 @@ def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch,
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
     model = tiny_model(hidden_size=96, intermediate_size=128, mlp_bias=True)
     assert_matches_stock(fast(model, "all_linear"), branching_rows())
 
@@ -80,16 +93,16 @@ def test_a_long_row_does_not_change_the_rope_of_short_ones(longest):
 
 def test_changing_one_row_leaves_the_other_losses_alone():
     rows = branching_rows()
-    before = llama("full").losses(rows)
+    before = summed_losses(llama("full"), rows)
     rows[2] = reply(rows[2].input_ids[:15], [9, 9, 9])
-    unchanged = torch.isclose(llama("full").losses(rows), before, rtol=1e-6, atol=0)
+    unchanged = torch.isclose(summed_losses(llama("full"), rows), before, rtol=1e-6, atol=0)
     assert unchanged.tolist() == [i != 2 for i in range(len(rows))]
 
 
 def test_a_shared_prefix_is_computed_once():
     engine, sizes = fast(), []
     engine.model.get_input_embeddings().register_forward_hook(lambda _, ids, out: sizes.append(ids[0].numel()))
-    engine.backward([reply([7] * 100, [10 + i, 4, 2]) for i in range(8)], 1.0)
+    backward(engine, [reply([7] * 100, [10 + i, 4, 2]) for i in range(8)], 1.0)
     assert sizes == [100 + 8 * 2]
 
 
@@ -97,9 +110,9 @@ def test_a_shared_prefix_is_computed_once():
 def test_with_dropout_equal_rows_get_their_own_masks(dropout):
     engine = fast(tiny_model(attention_dropout=dropout.get("attention_dropout", 0.0)), adapter=dropout.get("adapter"))
     rows = [reply([5, 6, 7], [8, 9, 10])] * 2
-    first, second = engine.backward(rows, 1.0)
+    first, second = backward(engine, rows, 1.0)
     assert first != second
-    torch.testing.assert_close(engine.losses(rows), stock(engine.model, rows)[0])
+    torch.testing.assert_close(summed_losses(engine, rows), stock(engine.model, rows)[0])
 
 
 def test_a_small_update_survives_bfloat16():
@@ -119,11 +132,11 @@ def test_a_small_update_survives_bfloat16():
 
 @pytest.mark.parametrize("native", [False, True])
 def test_bfloat16_stays_near_float32(monkeypatch, native):
-    monkeypatch.setattr(products, "has_bfloat16", lambda device: native)
-    products.compute_dtype.cache_clear()
+    monkeypatch.setattr(matmul, "has_bfloat16", lambda device: native)
+    matmul.compute_dtype.cache_clear()
     engine = fast(tiny_model().bfloat16(), "full")
     assert_matches_stock(engine, branching_rows(), tolerance=0.05, reference=copy.deepcopy(engine.model).float())
-    products.compute_dtype.cache_clear()
+    matmul.compute_dtype.cache_clear()
 
 
 @pytest.mark.parametrize("family", ["llama", "olmoe", "qwen2_moe"])
@@ -151,7 +164,7 @@ def test_an_ffn_keeps_its_own_dropout():
     model = tiny_model("seed_oss", head_dim=8, attention_dropout=0.0, residual_dropout=0.5)
     for layer in model.model.layers:
         layer.self_attn.residual_dropout = 0.0
-    first, second = fast(model).backward([reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
+    first, second = backward(fast(model), [reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
     assert first != second
 
 
@@ -166,9 +179,11 @@ def test_blocks_may_be_stacked_in_any_way(family, prefix, count, length, room):
 def test_a_well_learned_label_keeps_its_small_gradient_in_bfloat16():
     """Its probability rounds to 1 in 16 bits, where it would cancel against the target."""
     weight = torch.eye(8).bfloat16()
-    hidden = 10 * weight[:1]
+    hidden = (10 * weight[:1]).requires_grad_()
     labels = head.Labels.of(build_tree([reply([3], [0])]), hidden.device)
-    _, gradient = head.cross_entropy(hidden, Projection(weight, False, None), labels, head.LogitRule(), 1.0)
+    [gradient] = torch.autograd.grad(
+        -head.label_logprobs(hidden, Projection(Dense(weight), None), labels, head.LogitRule()), hidden
+    )
     expected = hidden.double().softmax(1) - weight[:1]
     torch.testing.assert_close(gradient.double(), expected, rtol=0.01, atol=0)
 
@@ -182,8 +197,8 @@ def gradient_error(gradients, exact):
 @pytest.mark.parametrize("sizes", [(5, 20), (2, 60)])
 def test_large_query_and_key_biases_cost_no_more_accuracy_than_in_stock_bfloat16(monkeypatch, native, sizes):
     """Qwen2's reach the hundreds, in the channels that RoPE turns slowest. One model's rounding is mostly luck."""
-    monkeypatch.setattr(products, "has_bfloat16", lambda device: native)
-    products.compute_dtype.cache_clear()
+    monkeypatch.setattr(matmul, "has_bfloat16", lambda device: native)
+    matmul.compute_dtype.cache_clear()
     ours = theirs = 0
     for seed in range(4):
         model = tiny_model("qwen2", hidden_size=128, num_attention_heads=2, num_key_value_heads=1, rope_theta=1e6)
@@ -193,10 +208,10 @@ def test_large_query_and_key_biases_cost_no_more_accuracy_than_in_stock_bfloat16
                 projection.bias.data.view(-1, 2, 32)[..., -2:].normal_(std=size)
         engine, rows = fast(model.bfloat16(), "all_linear"), branching_rows(prefix=60, length=40)
         _, exact = stock(copy.deepcopy(engine.model).float(), rows)
-        engine.backward(rows, 0.1)
+        backward(engine, rows, 0.1)
         ours += gradient_error({name: engine.model.get_parameter(name).grad for name in exact}, exact)
         theirs += gradient_error(stock(engine.model, rows)[1], exact)
-    products.compute_dtype.cache_clear()
+    matmul.compute_dtype.cache_clear()
     assert ours <= theirs
 
 
@@ -217,7 +232,7 @@ def test_attention_dropout_has_the_gradient_of_its_own_masks():
 
 def test_gemma_2_trains_with_attention_dropout():
     engine = fast(tiny_model("gemma2", head_dim=8, attention_dropout=0.1, attn_implementation="eager"))
-    first, second = engine.backward([reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
+    first, second = backward(engine, [reply([5, 6, 7], [8, 9, 10])] * 2, 1.0)
     assert engine.trees and first != second
 
 
@@ -228,12 +243,12 @@ def test_dropout_that_never_runs_leaves_sharing_on():
 def test_the_adapter_can_be_switched_off_or_exchanged_while_the_engine_is_open():
     engine, rows = fast(strategy="all_linear"), branching_rows()
     with engine.model.disable_adapter():
-        losses = engine.losses(rows)
+        losses = summed_losses(engine, rows)
     torch.testing.assert_close(losses, stock(add_adapters(tiny_model()), rows)[0])
     for name, dora in (("other", False), ("dora", True)):
         engine.model.add_adapter(name, LoraConfig(target_modules=["up_proj"], init_lora_weights=False, use_dora=dora))
         engine.model.set_adapter(name)
-        torch.testing.assert_close(engine.losses(rows), stock(engine.model, rows)[0])
+        torch.testing.assert_close(summed_losses(engine, rows), stock(engine.model, rows)[0])
 
 
 def test_an_ffn_that_runs_twice_is_computed_at_every_position():

@@ -6,7 +6,7 @@ import torch
 from lora_ffn import add_adapters, finetune
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import assert_matches_stock, branching_rows, fast
+from tests.engine.oracle import assert_matches_stock, backward, branching_rows, fast
 from tests.families import FAMILIES
 from tests.tiny import randomize_adapters
 
@@ -28,7 +28,7 @@ def test_no_pass_waits_for_the_device():
     engine = fast(FAMILIES["llama"]().to("cuda", torch.bfloat16))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        losses = engine.backward(branching_rows(), 0.1)
+        losses = backward(engine, branching_rows(), 0.1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert losses.isfinite().all()

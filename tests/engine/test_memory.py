@@ -6,7 +6,7 @@ from lora_ffn import LoraFfnError, add_adapters
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine import memory
 from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import reply
+from tests.engine.oracle import backward, reply
 from tests.tiny import tiny_model
 
 CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda"), 2**30
@@ -41,7 +41,7 @@ def test_the_estimate_covers_what_autograd_keeps():
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        engine.backward([reply([3], [5] * 400)], 1.0)
+        backward(engine, [reply([3], [5] * 400)], 1.0)
     assert sum(kept.values()) == pytest.approx(estimate, rel=0.25)
 
 

@@ -4,9 +4,9 @@ import torch
 from lora_ffn import LoraFfnError, add_adapters
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine import probe
-from lora_ffn.engine.projection import Projection
+from lora_ffn.engine.kernels.projection import Projection
 from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import assert_matches_stock, branching_rows
+from tests.engine.oracle import assert_matches_stock, backward, branching_rows
 from tests.tiny import randomize_adapters, tiny_model
 
 
@@ -42,7 +42,7 @@ def test_the_probe_and_a_step_leave_no_trace():
     engine = open_engine(model, EngineOptions(), longest=64)
     assert engine.name == "fast"
     assert all(parameter.grad is None for parameter in model.parameters())
-    engine.backward(branching_rows(), 1.0)
+    backward(engine, branching_rows(), 1.0)
     assert torch.equal(torch.get_rng_state(), random_state)
     assert [vars(module) for module in [*model.modules(), model.config]] == attributes
     torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
@@ -53,7 +53,7 @@ def test_activation_checkpointing_recomputes_and_gives_the_same_gradients(name):
     engine, calls = engine_for(engine=name, activation_checkpointing="on"), []
     assert_matches_stock(engine, branching_rows())
     engine.layout.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
-    engine.backward(branching_rows()[:1], 1.0)
+    backward(engine, branching_rows()[:1], 1.0)
     assert len(calls) == 2
 
 
@@ -78,13 +78,13 @@ def test_a_row_that_cannot_fit_is_a_clear_error():
     engine = engine_for()
     fail_above(engine, 10)
     with pytest.raises(LoraFfnError, match="--max-length"):
-        engine.backward(branching_rows(), 1.0)
+        backward(engine, branching_rows(), 1.0)
 
 
 def test_a_rank_without_rows_gets_zero_gradients():
     engine = engine_for()
-    engine.backward(branching_rows(), 1.0)
-    assert len(engine.backward([], 1.0)) == 0
+    backward(engine, branching_rows(), 1.0)
+    assert len(backward(engine, [], 1.0)) == 0
     assert not any(parameter.grad.any() for parameter in engine.trainable)
 
 
@@ -94,8 +94,8 @@ def test_the_callers_autocast_and_no_grad_change_nothing(name, setting):
     rows, outside = branching_rows(), engine_for(engine=name)
     with setting():
         inside = engine_for(engine=name)
-        losses = inside.backward(rows, 1.0)
-    assert torch.equal(losses, outside.backward(rows, 1.0))
+        losses = backward(inside, rows, 1.0)
+    assert torch.equal(losses, backward(outside, rows, 1.0))
     assert all(torch.equal(a.grad, b.grad) for a, b in zip(inside.trainable, outside.trainable, strict=True))
 
 

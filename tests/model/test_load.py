@@ -7,14 +7,15 @@ import torch
 from huggingface_hub import errors
 from safetensors.torch import load_file, save_file
 
+from lora_ffn.adapters.attach import add_adapters
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model import hardware, load
-from lora_ffn.model.adapters import add_adapters
 from lora_ffn.model.layout import count_parameters, find_layout
+from tests.engine.oracle import summed_losses
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
 
@@ -157,7 +158,7 @@ def test_nf4_trains_after_an_evaluation(saved_quantized, tmp_path, monkeypatch):
     model.generate(IDS, max_new_tokens=2)
     engine = open_engine(model, EngineOptions(engine="fast"), longest=IDS.shape[1])
     example = Example(IDS[0].tolist(), [IGNORE, *IDS[0, 1:].tolist()])
-    assert engine.losses([example]).item() / example.label_count == pytest.approx(before, rel=1e-4)
+    assert summed_losses(engine, [example]).item() / example.label_count == pytest.approx(before, rel=1e-4)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3)
     for _ in range(5):
         loss = model.train()(IDS, labels=IDS).loss

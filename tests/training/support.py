@@ -67,7 +67,7 @@ def start(target, *args, **kwargs):
     if sys.platform != "linux":
         pytest.skip("needs fork, POSIX signals and the lo interface")
     context = multiprocessing.get_context("forkserver")
-    preloaded = ["training.finetune", "training.curve", "training.sharding"]
+    preloaded = ["training.finetune", "runs.curve", "distributed.sharding"]
     context.set_forkserver_preload([__name__, *(f"lora_ffn.{name}" for name in preloaded)])
     process = context.Process(target=target, args=args, kwargs=kwargs, daemon=True)
     process.start()

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from markdown_it import MarkdownIt
 
-from lora_ffn.cards import has_unedited_card, model_card
-from lora_ffn.runs import read_run
+from lora_ffn.runs.cards import has_unedited_card, model_card
+from lora_ffn.runs.record import read_run
 
 
 @pytest.mark.parametrize("option", ["resume", "overwrite"])

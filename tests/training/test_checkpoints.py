@@ -8,7 +8,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 
 from lora_ffn import LoraFfnError, TrainConfig, finetune
-from lora_ffn.runs import FORMAT_VERSION, read_run
+from lora_ffn.runs.record import FORMAT_VERSION, read_run
 from lora_ffn.training.checkpoints import read_checkpoint, saved_steps
 from lora_ffn.training.loop import Diverged
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
@@ -90,7 +90,7 @@ def test_the_clock_saves_and_rotation_orders_steps_by_number(train):
 def test_a_checkpoint_holds_no_base_weight_and_no_pickle_and_stock_peft_loads_it(crashed):
     path = crashed / "checkpoints/step-4"
     state = read_checkpoint(path)
-    assert all("lora_" in name for name in (*state.adapter, *state.optimizer))
+    assert all("lora_" in name for name in (*state.adapter, *state.optimizer.tensors))
     assert {file.suffix for file in path.iterdir()} <= {".safetensors", ".json", ".jsonl", ".jinja"}
     layer = AutoPeftModelForCausalLM.from_pretrained(path).base_model.model.model.layers[0]
     name = "base_model.model.model.layers.0.mlp.up_proj.lora_B.weight"

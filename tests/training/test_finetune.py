@@ -13,7 +13,7 @@ from lora_ffn import LoraFfnError
 from lora_ffn.cli import main
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.model.load import load_model
-from lora_ffn.runs import read_run
+from lora_ffn.runs.record import read_run
 from lora_ffn.training.checkpoints import saved_steps
 from tests.tiny import tiny_model, tiny_tokenizer
 from tests.training.support import adapter_of, assert_identical, distance, log_of, sums

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from lora_ffn import LoraFfnError
-from lora_ffn.runs import read_run
+from lora_ffn.runs.record import read_run
 from lora_ffn.training.checkpoints import saved_steps
 from tests.training.support import Crash, assert_identical, crash_at, files_of, log_of
 

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from lora_ffn import LoraFfnError, TrainConfig, compare, finetune, studies
+from lora_ffn import LoraFfnError, TrainConfig, compare, finetune
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.history import OLDEST
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import RunOptions
-from lora_ffn.experiments import variants
-from lora_ffn.runs import read_run
+from lora_ffn.runs.record import read_run
+from lora_ffn.studies import compare as studies
+from lora_ffn.studies import variants
 from tests.training.support import log_of, sums
 
 

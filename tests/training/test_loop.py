@@ -6,17 +6,18 @@ from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 from peft.optimizers import create_loraplus_optimizer
 
 from lora_ffn import TrainConfig
+from lora_ffn.distributed.world import World
+from lora_ffn.loading.arguments import Given
 from lora_ffn.training.folder import write_adapter
 from lora_ffn.training.job import open_trainer, plan_job
 from lora_ffn.training.loop import Diverged
-from lora_ffn.training.world import World
 from tests.tiny import randomize_adapters, tiny_model, tiny_tokenizer
 from tests.training.support import adapter_of, distance, sums
 
 
 def job_for(model, **options):
     config = TrainConfig(**{"rank": 4, "batch_size": 4, "lr": 2e-3, "eval_fraction": 0} | options)
-    return plan_job(config, World(torch.device("cpu")), model=model, tokenizer=tiny_tokenizer(), rows=sums(9))
+    return plan_job(config, World(torch.device("cpu")), Given(model, tiny_tokenizer(), sums(9)))
 
 
 @contextmanager
@@ -96,7 +97,7 @@ def test_float16_repeats_an_overflowing_step_at_a_lower_scale():
 def test_an_infinite_gradient_stops_before_the_update():
     with trainer_for(tiny_model(), engine="plain") as trainer:
         before = trainer.adapter()
-        next(iter(trainer.parameters.values())).register_hook(lambda gradient: gradient + torch.inf)
+        next(iter(trainer.names)).register_hook(lambda gradient: gradient + torch.inf)
         with pytest.raises(Diverged, match="step 1 the gradient"):
             trainer.step()
         torch.testing.assert_close(trainer.adapter(), before, rtol=0, atol=0)

@@ -1,3 +1,4 @@
+import runpy
 import signal
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.utils.launch import prepare_multi_gpu_env
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lora_ffn import TrainConfig
+from lora_ffn import TrainConfig, evaluate
+from lora_ffn.adapters.plan import plan_adapters
 from lora_ffn.engine.memory import estimate_memory
-from lora_ffn.model.plan import plan_adapters
 from lora_ffn.training.checkpoints import saved_steps
-from tests.training.support import log_of
+from tests.data.support import write_jsonl
+from tests.training.support import log_of, sums
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -30,7 +32,8 @@ def test_the_nf4_config_fits_a_16_gb_card_by_the_estimate():
         shape = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
         model = AutoModelForCausalLM.from_config(shape)
     trainable = plan_adapters(model, config).stored
-    estimate = estimate_memory(model, trainable, config.max_length, torch.float16, quantized=True, checkpointing=True)
+    setting = {"quantized": True, "checkpointing": True, "device": torch.device("cuda")}
+    estimate = estimate_memory(model, trainable, config.max_length, torch.float16, **setting)
     assert config.quantize and estimate.total < 15e9
 
 
@@ -41,6 +44,15 @@ def test_accelerate_reads_its_configs(name, monkeypatch):
     arguments, *_ = _validate_launch_command(launch_command_parser().parse_args(words))
     assert arguments.num_processes > 1
     assert (prepare_multi_gpu_env(arguments).get("ACCELERATE_USE_FSDP") == "true") == (name == "fsdp")
+
+
+def test_the_own_loop_learns_and_leaves_an_adapter_that_the_commands_take(tiny_folder, tmp_path, monkeypatch, capsys):
+    data = write_jsonl(tmp_path / "rows.jsonl", sums(200))
+    monkeypatch.setattr(sys, "argv", ["own_loop.py", tiny_folder, str(data), str(tmp_path / "adapter")])
+    runpy.run_path(str(RECIPES / "own_loop.py"))
+    assert "held-out loss" in capsys.readouterr().out
+    scores = evaluate(tmp_path / "adapter", data=data, dtype="float32")
+    assert scores.totals["loss"] < scores.base.totals["loss"] - 0.1
 
 
 @pytest.mark.slow

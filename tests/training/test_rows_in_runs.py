@@ -8,8 +8,8 @@ import pytest
 import lora_ffn
 from lora_ffn.data import prepare as prepare_module
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.runs import read_run
-from tests.data.rows import assistant, prepared, system, user, write_jsonl
+from lora_ffn.runs.record import read_run
+from tests.data.support import assistant, prepared, system, user, write_jsonl
 from tests.tiny import tiny_model, tiny_tokenizer
 
 CHATS = [{"messages": [system("Be brief."), user(f"q{i}"), assistant(f"a{i}")]} for i in range(10)]

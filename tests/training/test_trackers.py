@@ -4,8 +4,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from lora_ffn.runs import read_run
-from lora_ffn.training.log import Step
+from lora_ffn.runs.log import Step
+from lora_ffn.runs.record import read_run
 from lora_ffn.training.stopping import Interrupted
 from lora_ffn.training.trackers import tracked
 

@@ -1,0 +1,1 @@
+"""Which matrices get adapters: count, plan and attach them, and read saved ones."""

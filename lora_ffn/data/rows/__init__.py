@@ -1,0 +1,1 @@
+"""A row, in any trainer's dialect, to conversations."""

@@ -1,0 +1,1 @@
+"""Tensor functions with hand-written gradients: frozen products, projections, the FFN, the head and norms."""

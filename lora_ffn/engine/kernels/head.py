@@ -1,0 +1,98 @@
+"""Log-probabilities of the labels and their gradient, a slice of the vocabulary at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lora_ffn.engine.kernels.matmul import mm
+from lora_ffn.engine.kernels.projection import Projection
+from lora_ffn.engine.kernels.softcap import soft_cap_, times_slope_
+from lora_ffn.engine.transfer import upload
+from lora_ffn.engine.tree import Tree
+
+
+def slice_width(device: torch.device) -> int:
+    """The most logits of a position that exist at once. On a CPU they stay in the cache."""
+    return 2048 if device.type == "cpu" else 8192
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A tree's labels on the device. A node where examples branch has several; duplicates are one pair."""
+
+    sorted_targets: np.ndarray  # `targets` on the host
+    nodes: Tensor  # [positions] the nodes that predict something
+    targets: Tensor  # [pairs] the target of each distinct (target, node), ascending
+    positions: Tensor  # [pairs]
+    pairs: Tensor  # [labels] each label's pair, example by example
+
+    @classmethod
+    def of(cls, tree: Tree, device: torch.device) -> "Labels":
+        nodes, positions = np.unique(tree.sources, return_inverse=True)
+        distinct, pairs = np.unique(tree.targets << 32 | positions, return_inverse=True)
+        targets = distinct >> 32
+        arrays = nodes, targets, distinct & 0xFFFFFFFF, pairs[np.argsort(tree.owners, kind="stable")]
+        return cls(targets, *(upload(array, device) for array in arrays))
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What the family does to the head's output: a factor (Cohere, Granite), then a soft cap (Gemma)."""
+
+    factor: float = 1.0
+    cap: float | None = None
+
+
+class _LogProbs(torch.autograd.Function):
+    """log softmax(h Wᵀ)[target] for each pair, with h [positions, d_model].
+
+    With g the gradient of a position's pairs, dh = Σ g · W[target] - (Σ g) · Σ_v p(v) · W[v]. The last sum does not
+    depend on the loss, so the forward pass collects it, relative to the largest logit so far, and no logits outlive
+    their slice. The targets' terms are left out of it and added in float32: for a well-learned label they cancel.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule) -> Tensor:
+        weight, width = head.weight.dense(hidden.dtype), slice_width(hidden.device)
+        picked = torch.empty_like(labels.targets, dtype=torch.float32)
+        largest = picked.new_full((len(hidden), 1), torch.finfo(picked.dtype).min)
+        total, expected_weight = torch.zeros_like(largest), torch.zeros_like(hidden, dtype=picked.dtype)
+        for start in range(0, len(weight), width):
+            tokens = slice(start, start + width)
+            pairs = slice(*labels.sorted_targets.searchsorted([start, start + width]))
+            logits = mm(hidden, weight[tokens].T).float()
+            if head.bias is not None:
+                logits += head.bias[tokens]
+            if rule.factor != 1:
+                logits *= rule.factor
+            places = labels.positions[pairs], labels.targets[pairs] - start
+            picked[pairs] = soft_cap_(logits, rule.cap)[places]
+            before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
+            shrink = before.sub_(largest).exp_()
+            exp_logits = (logits.sub_(largest) if rule.cap is None else logits - largest).exp_()
+            total.mul_(shrink).add_(exp_logits.sum(1, keepdim=True))
+            if ctx.needs_input_grad[0]:
+                times_slope_(exp_logits.index_put_(places, exp_logits.new_zeros(())), logits, rule.cap)
+                expected_weight.mul_(shrink).add_(mm(exp_logits.to(hidden.dtype), weight[tokens]))
+        logprobs = picked - largest[labels.positions, 0] - total[labels.positions, 0].log()
+        ctx.save_for_backward(weight, expected_weight.div_(total), logprobs, picked)
+        ctx.labels, ctx.rule = labels, rule
+        return logprobs
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        weight, expected_weight, logprobs, picked = ctx.saved_tensors
+        labels, grad = ctx.labels, grads[0] * ctx.rule.factor
+        summed = grad.new_zeros(len(expected_weight)).index_add_(0, labels.positions, grad)
+        target_grad = times_slope_(grad - summed[labels.positions] * logprobs.exp(), picked, ctx.rule.cap)
+        dhidden = expected_weight * -summed[:, None]
+        dhidden.index_add_(0, labels.positions, weight[labels.targets] * target_grad[:, None])
+        return dhidden.to(weight.dtype), None, None, None
+
+
+def label_logprobs(hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule) -> Tensor:
+    """[labels] in float32, from the states of `labels.nodes`."""
+    return _LogProbs.apply(hidden, head, labels, rule).index_select(0, labels.pairs)

@@ -1,0 +1,99 @@
+"""RMSNorm and rotary embeddings in fewer passes over memory.
+
+Families write these in many ways under the same names, so each is replaced only if it gives our numbers on a sample.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class _RmsNorm(torch.autograd.Function):
+    """y = weight ⊙ x / sqrt(mean(x²) + eps) in float32, with a frozen weight.
+
+    An adapter keeps y for its own gradient anyway. So where the weight is `invertible`, x is recovered instead of kept.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, invertible: bool) -> Tensor:
+        x_f32 = x.float()
+        inverse = torch.linalg.vector_norm(x_f32, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        y = (x_f32 * inverse).mul_(weight).to(x.dtype)
+        ctx.save_for_backward(y if invertible else x, weight, inverse)
+        ctx.invertible = invertible
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+        kept, weight, inverse = ctx.saved_tensors
+        unit, weighted = kept * (weight.reciprocal() if ctx.invertible else inverse), grads[0] * weight
+        along = torch.linalg.vecdot(weighted, unit).unsqueeze_(-1).div_(-len(weight))
+        return weighted.addcmul_(unit, along).mul_(inverse).to(kept.dtype), None, None, None
+
+
+def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, invertible: bool = False) -> Tensor:
+    if x.is_cuda and not offset:  # one fused kernel there, many passes on the CPU
+        return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+    return _RmsNorm.apply(x, weight.float() + offset, eps, invertible)
+
+
+def noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
+
+
+def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
+    """A stand-in for the forward pass of `module`, if that is an RMSNorm scaled by weight or by 1 + weight."""
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
+    if not type(module).__name__.endswith("RMSNorm") or eps is None or frozen != ["weight"] or module.weight.ndim != 1:
+        return None
+    x, weight = noise(2, len(module.weight)), noise(len(module.weight))
+    expected = torch.func.functional_call(module, {"weight": weight}, x)
+    for offset in (0, 1):
+        if torch.allclose(_rms_norm(x, weight, offset, eps), expected, atol=1e-5):
+            whole = type(module.weight) is nn.Parameter  # a sharded weight cannot be read here
+            floor = torch.finfo(module.weight.dtype).tiny ** 0.5  # below it y could underflow
+            invertible = whole and bool((module.weight.float() + offset).abs().min() > floor)
+            return lambda x: _rms_norm(x, module.weight, offset, eps, invertible)
+    return None
+
+
+def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    y = x * cos
+    (x1, x2), (y1, y2), (sin1, sin2) = x.chunk(2, -1), y.chunk(2, -1), sin.chunk(2, -1)
+    y1.addcmul_(x2, sin1 if sign > 0 else sin2, value=-sign)
+    y2.addcmul_(x1, sin2 if sign > 0 else sin1, value=sign)
+    return y
+
+
+class _Rotate(torch.autograd.Function):
+    """y = x ⊙ cos + [-x₂, x₁] ⊙ sin, where x₁ and x₂ are the halves of each head. The gradient turns back."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return _turn(x, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return _turn(grads[0], cos, sin, -1), None, None
+
+
+def fast_rotary(stock: Callable[..., Any]) -> Callable[..., Any] | None:
+    """A stand-in for a family's `apply_rotary_pos_emb`, if that rotates the halves of each head."""
+
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 4 or args[0].shape[-1] != args[2].shape[-1] or args[0].dtype != args[2].dtype:
+            return stock(*args, **kwargs)
+        query, key, cos, sin = args
+        return tuple(_Rotate.apply(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (query, key))
+
+    sample = noise(1, 2, 3, 8), noise(1, 1, 3, 8), noise(1, 3, 8), noise(1, 3, 8).flip(1)
+    try:
+        same = torch.allclose(torch.cat(stock(*sample), 1), torch.cat(rotate(*sample), 1), atol=1e-5)
+    except (TypeError, RuntimeError, IndexError):  # another signature or other shapes
+        return None
+    return rotate if same else None

@@ -1,0 +1,1 @@
+"""`eval`: scores with confidence intervals."""

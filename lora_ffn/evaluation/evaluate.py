@@ -1,0 +1,98 @@
+"""Score a run beside its base, or a model alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from lora_ffn.config.inference import EvalConfig
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.evaluation.score import Metric, Scores, check_replies, requested_metrics, score
+from lora_ffn.generation.decode import Progress, unreported
+from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.loading.rows import read_rows
+from lora_ffn.loading.target import find_target, open_target
+from lora_ffn.outputs.files import check_table, write_table
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: Scores
+    base: Scores | None
+    """The same rows with the adapter off. None for a bare model, or with `base=False`."""
+    left_out: dict[str, int]
+    """The number of rows that could not be scored, by reason."""
+
+    @property
+    def totals(self) -> dict[str, float]:
+        return self.scores.totals
+
+    def summary(self) -> dict[str, Any]:
+        """What `lora-ffn eval --json` prints."""
+        summary = _summary(self.scores) | {"rows": self.scores.rows, "left_out": self.left_out}
+        if self.base:
+            before = self.base.tallies
+            changes = {name: tuned.value - before[name].value for name, tuned in self.scores.tallies.items()}
+            intervals = {name: tuned.gain_over(before[name]) for name, tuned in self.scores.tallies.items()}
+            summary |= {"base": _summary(self.base), "change": changes | {"intervals": intervals}}
+        return summary
+
+    def table(self) -> list[dict[str, Any]]:
+        """A row for each distinct prompt."""
+        rows = [
+            {"prompt": p.prompt, "prediction": p.text, "references": p.references, **p.scores, "cut_off": p.cut_off}
+            for p in self.scores.predictions
+        ]
+        for row, base in zip(rows, self.base.predictions if self.base else [], strict=False):
+            row |= {"base_prediction": base.text} | {f"base_{name}": value for name, value in base.scores.items()}
+        return rows
+
+
+def _summary(scores: Scores) -> dict[str, Any]:
+    summary = scores.totals | {"intervals": {name: estimate.interval() for name, estimate in scores.tallies.items()}}
+    if scores.predictions:
+        return summary | {"prompts": len(scores.predictions), "cut_off": sum(p.cut_off for p in scores.predictions)}
+    return summary
+
+
+def evaluate(
+    target: str | Path | EvalConfig | None = None,
+    *,
+    model: Any = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    progress: Progress = unreported,
+    **options: Any,
+) -> Evaluation:
+    """Score a run folder, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
+
+    `data` is paths, a `Dataset` or a list of dicts; without it, a run is scored on its held-out rows. `metrics` are
+    names, or functions `(prediction: str, references: list[str]) -> float` whose mean is reported.
+    """
+    config, given = resolve_args(EvalConfig, target, options, model, tokenizer, data)
+    named = requested_metrics(config.metrics if metrics is None else metrics, config.extract)
+    metrics, generates = list(named.values()), list(named) != ["loss"]
+    if config.predictions and not generates:
+        raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
+
+    found = find_target(config, given.model, tokenizer)
+    if config.predictions:
+        check_table(config.predictions, "--predictions", config, found.record, overwrite=config.overwrite)
+    corpus, left_out = read_rows(found, config, given.rows)
+    if generates:
+        check_replies([corpus.conversation(0)])
+    with open_target(found, given.model) as loaded:
+        measure = partial(score, loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
+        scores = measure(progress=progress)
+        base = None
+        if config.base and isinstance(loaded.model, PeftModel):
+            with loaded.base():
+                base = measure(progress=lambda line: progress(f"base: {line}"))
+    result = Evaluation(scores, base, left_out)
+    if config.predictions:
+        write_table(config.predictions, result.table(), overwrite=config.overwrite)
+    return result

@@ -1,1 +1,0 @@
-"""Compare strategies, and measure what the feed-forward blocks do."""

@@ -1,0 +1,1 @@
+"""`merge` and `export`: a run for other programs."""

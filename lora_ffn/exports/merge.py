@@ -1,0 +1,239 @@
+"""Fold an adapter into its base's weights, one tensor at a time."""
+
+import json
+import logging
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
+
+from lora_ffn.config.inference import MergeConfig
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.exports.checkpoint import Checkpoint, adapter_layers, base_file
+from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.loading.target import FORMAT_FILE, check_base, find_run, run_tokenizer
+from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
+from lora_ffn.outputs.files import write_json
+from lora_ffn.runs.record import RunRecord
+from lora_ffn.storage import check_empty, check_writable, new_folder
+
+# The loss is about quadratic in the weights near its minimum, so an error of 10% of the update costs 1% of the gain.
+MAX_ERROR = 0.1
+_SHARDS = 8
+_SHARD_BYTES = (2**25, 2**31)
+_COPIED = ("LICENSE", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Merged:
+    output: Path
+    dtype: str
+    matrices: int
+    """The tensors that the adapter changed."""
+    error: float
+    """‖saved − (W + ΔW)‖ / ‖ΔW‖ over those tensors, as read back from the folder."""
+    bytes: int
+
+
+def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **options: Any) -> Merged:
+    """Write a run as a standalone transformers folder. `options` are the fields of `MergeConfig`."""
+    config, _ = resolve_args(MergeConfig, run, options | ({} if output is None else {"output": output}))
+    check_empty(destination := Path(config.output))
+    check_writable(destination)
+    record, base = find_run(config.target, config)
+    check_base(base, config.target)
+    weights = _Weights(config.target, base)
+    if is_another_base(record, weights.model, base, weights.first_values()):
+        report_other_base(config.target, base.model, named=bool(config.model or config.revision))
+    tokenizer = run_tokenizer(config.target, base)
+
+    name = record.settings["dtype"] if config.dtype == "auto" else config.dtype
+    if config.dtype == "auto" and (name not in ("bfloat16", "float16") or not weights.error_in(name) <= MAX_ERROR):
+        name = "float32"
+    with new_folder(destination, last="config.json") as folder:
+        size = _write_shards(weights, getattr(torch, name), folder)
+        error = weights.error_in(Checkpoint(ModelOptions(model=str(folder))))
+        if not math.isfinite(error):
+            raise LoraFfnError(f"The merged weights are not finite in {name}. Check the run, or pass --dtype float32.")
+        _write_settings(folder, base, weights.model, record, tokenizer, name)
+    if record.settings.get("quantize"):
+        log.warning("The run was trained on 4-bit weights and merged into the unquantised ones. Score it with eval.")
+    if error > MAX_ERROR:
+        log.warning(
+            "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error
+        )
+    return Merged(destination, name, len(weights.adapted), error, size)
+
+
+def stored_first_values(run: str, base: ModelOptions) -> dict[str, Tensor] | None:
+    """The start of each weight in the base's files, or None if merging cannot read them."""
+    try:
+        return _Weights(run, base).first_values()
+    except LoraFfnError:
+        return None
+
+
+class _Weights:
+    """The base's tensors under the checkpoint's own names, which may differ from the model's."""
+
+    def __init__(self, run: str, base: ModelOptions) -> None:
+        self.model, self.layers = adapter_layers(run, base)
+        if getattr(self.model.config, "quantization_config", None):
+            raise LoraFfnError(
+                f"{base.model} is stored quantised, which would round the update away. "
+                "Pass its unquantised checkpoint as --model."
+            )
+        self.checkpoint = Checkpoint(base)
+        transforms = get_model_conversion_mapping(self.model)
+        self.renamings = [step for step in transforms if not isinstance(step, WeightConverter)]
+        converters = [step for step in transforms if isinstance(step, WeightConverter)]
+        state = self.model.state_dict()
+        self.adapted: dict[str, tuple[str, bool]] = {}  # key -> its parameter, and whether it is only a piece of that
+        self.whole: dict[str, str] = {}  # parameter -> the key that holds it as it is
+        for key in self.checkpoint.files:
+            name, pattern = rename_source_key(key, self.renamings, converters, self.model.base_model_prefix, state)
+            if name not in state and key in state:
+                name, pattern = key, None
+            if pattern is None:
+                self.whole[name] = key
+            if name in self.layers:
+                self.adapted[key] = name, pattern is not None
+        if missing := self.layers.keys() - {name for name, _ in self.adapted.values()}:
+            raise self._unsupported(min(missing))
+
+    def first_values(self) -> dict[str, Tensor] | None:
+        """Those of every parameter, or None if the model puts some together from pieces."""
+        names = [name for name, _ in self.model.named_parameters()]
+        if not self.whole.keys() >= set(names):
+            return None
+        return {name: self.checkpoint.first_values(self.whole[name]) for name in names}
+
+    def changed(self) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each adapted key, with W and W + ΔW in float32."""
+        parameter = self.adapted.__getitem__
+        for (name, in_pieces), keys in groupby(sorted(self.adapted, key=parameter), parameter):
+            layer, pieces = self.layers[name], {}
+            if in_pieces:  # such as experts, which the model stacks and the checkpoint holds one by one
+                if any(layer.use_dora.values()):
+                    raise self._unsupported(name)
+                update = {name: _merged(layer, torch.zeros(self.model.get_parameter(name).shape))}
+                pieces = {self._renamed(k): v for k, v in revert_weight_conversion(self.model, update).items()}
+            for key in keys:
+                weight = self.checkpoint.read(key).float()
+                like = pieces.get(self._renamed(key)) if in_pieces else self.model.get_parameter(name)
+                if like is None or like.shape != weight.shape:
+                    raise self._unsupported(name)
+                yield key, weight, weight + like if in_pieces else _merged(layer, weight.clone())
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from ((key, self.checkpoint.read(key)) for key in self.checkpoint.files if key not in self.adapted)
+        yield from ((key, merged) for key, _, merged in self.changed())
+
+    def error_in(self, saved: str | Checkpoint) -> float:
+        """The update's relative error in a merged checkpoint, or after rounding to the named dtype."""
+        error = update = 0.0
+        for key, weight, exact in self.changed():
+            stored = exact.to(getattr(torch, saved)) if isinstance(saved, str) else saved.read(key)
+            error += float((stored - exact).square_().sum())
+            update += float((exact - weight).square_().sum())
+        return math.sqrt(error / update) if update else 0.0
+
+    def _renamed(self, key: str) -> str:
+        return rename_source_key(key, self.renamings, [])[0]
+
+    def _unsupported(self, name: str) -> LoraFfnError:
+        return LoraFfnError(
+            f"Cannot merge {name}: the checkpoint lacks it, or stores it in a layout that the update cannot be added "
+            "to. Serve the run as an adapter, or merge in memory with PEFT's merge_and_unload."
+        )
+
+
+@torch.no_grad()
+def _merged(layer: Any, weight: Tensor) -> Tensor:
+    """PEFT's own merge, which knows rsLoRA, DoRA, Conv1D and experts, on a weight that is lent to its layer."""
+    owner, name = layer.get_base_layer(), getattr(layer, "parameter_name", "weight")
+    empty = getattr(owner, name)
+    setattr(owner, name, nn.Parameter(weight, requires_grad=False))
+    layer.merge()
+    merged = getattr(owner, name).data
+    layer.merged_adapters.clear()
+    layer._caches.clear()
+    setattr(owner, name, empty)
+    return merged
+
+
+def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
+    expected = weights.checkpoint.elements * dtype.itemsize
+    if expected > (free := shutil.disk_usage(folder).free):
+        raise LoraFfnError(
+            f"The merged model takes {expected / 1e9:.1f} GB, and the disk of --output has {free / 1e9:.1f} GB free."
+        )
+    limit = min(max(expected // _SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
+    keep_float32 = weights.model._keep_in_fp32_modules_strict or ()
+    shards: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    total = held = 0
+
+    def flush() -> None:
+        shards.append(list(shard))
+        save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"})
+        shard.clear()
+
+    for key, tensor in weights.tensors():
+        if tensor.is_floating_point() and not any(name in key for name in keep_float32):
+            tensor = tensor.to(dtype)
+        if shard and held + tensor.nbytes > limit:
+            flush()
+            held = 0
+        shard[key] = tensor.contiguous()
+        total, held = total + tensor.nbytes, held + tensor.nbytes
+    flush()
+
+    files: dict[str, str] = {}
+    for number, keys in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
+        (folder / f"{number}.part").rename(folder / name)
+        files |= dict.fromkeys(keys, name)
+    if len(shards) > 1:
+        write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
+    return total
+
+
+def _write_settings(
+    folder: Path, base: ModelOptions, model: PreTrainedModel, record: RunRecord, tokenizer: Any, dtype: str
+) -> None:
+    for name in _COPIED:
+        if path := base_file(base, name):
+            shutil.copyfile(path, folder / name)
+    if model.is_custom_code():
+        custom_object_save(model, folder)
+    write_json(folder / FORMAT_FILE, record.format)
+    for name in TOKENIZER_FILES:
+        base_file(base, name)  # downloads those that loading the tokenizer does not need
+    write_tokenizer(folder, tokenizer, record.stop_ids, base.model, base.revision)
+
+    # The base's own file, so that its RoPE settings stay in the form that other programs already read.
+    source = base_file(base, "config.json")
+    assert source is not None
+    config = json.loads(source.read_bytes())
+    config.pop("_name_or_path", None)
+    config["dtype"] = dtype
+    for section in (config, *config.values()):
+        if isinstance(section, dict):
+            section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype))
+    write_json(folder / "config.json", config)

@@ -1,0 +1,1 @@
+"""`generate` and `chat`, and the sampler that every command shares."""

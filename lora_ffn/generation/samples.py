@@ -1,0 +1,32 @@
+"""Greedy answers to a few held-out prompts, for a run's summary and a study's report."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from lora_ffn.data.chat.format import ChatFormat
+from lora_ffn.data.conversation import last_text
+from lora_ffn.data.corpus import Corpus
+from lora_ffn.generation.decode import complete, reply_text, was_cut_off
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: str
+    expected: str
+    reply: str
+
+
+def sample_answers(model: nn.Module, chat: ChatFormat, corpus: Corpus, count: int, tokens: int) -> list[Answer]:
+    """To the first question of `count` rows, spread out because neighbours often share a label or a prompt."""
+    rows = range(0, len(corpus), max(1, len(corpus) // max(1, count)))[:count]
+    questions = [question for row in rows for question in chat.questions(corpus.conversation(row))[:1]]
+    replies = complete(model, [question.prompt_ids for question in questions], chat.stop_ids, max_new_tokens=tokens)
+    return [
+        Answer(
+            last_text(question.history),
+            last_text([question.reply]) or str(question.reply.get("tool_calls", "")),
+            reply_text(chat.tokenizer, ids) + "…" * was_cut_off(model, question.prompt_ids, ids, tokens),
+        )
+        for question, ids in zip(questions, replies, strict=True)
+    ]

@@ -1,1 +1,0 @@
-"""Use an adapter: generate, score, merge and export."""

@@ -1,0 +1,1 @@
+"""`inspect`: what the feed-forward blocks do."""

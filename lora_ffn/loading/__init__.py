@@ -1,0 +1,1 @@
+"""From a command's arguments to its model and its rows."""

@@ -1,0 +1,199 @@
+"""From the name of a run or a model to a model that is ready to answer."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from lora_ffn.adapters.attach import attach, switched
+from lora_ffn.adapters.names import renamed
+from lora_ffn.config.data import FormatOptions
+from lora_ffn.config.inference import BaseOptions, TargetOptions
+from lora_ffn.config.model import AdapterOptions, ModelOptions
+from lora_ffn.data.chat.format import ChatFormat
+from lora_ffn.data.chat.vocabulary import Vocabulary
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_model, load_tokenizer
+from lora_ffn.model.tokens import vocabulary_of
+from lora_ffn.runs.integrity import check_adapter_files, check_run_files, read_json, reading
+from lora_ffn.runs.record import WEIGHTS, RunRecord, is_run, read_run
+
+FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
+# Giving an option cancels these others of the run's.
+_RIVALS = {
+    "system_file": ("system",),
+    "prompt_column": ("prompt_template", "text_column"),
+    "prompt_template": ("prompt_column", "text_column"),
+    "completion_column": ("text_column",),
+    "text_column": ("prompt_column", "prompt_template", "completion_column"),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    """Everything that is known about a run or a model before its weights load."""
+
+    base: ModelOptions
+    adapter: str | None
+    """The adapter's folder."""
+    record: RunRecord | None
+    tokenizer: PreTrainedTokenizerBase
+    format: FormatOptions
+    context: int | None
+    """The model's context length."""
+    base_named: bool
+    """The caller chose the base, by name or as a loaded model."""
+    vocabulary: Vocabulary
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    """A `PeftModel` for a run, else the transformers model."""
+    chat: ChatFormat
+    record: RunRecord | None
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        return self.chat.tokenizer
+
+    def base(self) -> AbstractContextManager[None]:
+        """Switches the adapter off for the length of a `with` block."""
+        return switched(self.model, None)
+
+
+def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions]:
+    """The record of a run that has an adapter, and where its base is."""
+    record = read_run(folder)
+    if not (record.results or Path(folder, WEIGHTS).is_file() or Path(folder, "adapter_config.json").is_file()):
+        raise LoraFfnError(
+            f"{folder} has no {WEIGHTS}, so its training has not finished. Continue it with --resume, or name one of "
+            f"the folders in {Path(folder, 'checkpoints')}."
+        )
+    check_run_files(folder)
+    return record, _base(options, record.base["name"], record.base["revision"])
+
+
+def _base(options: BaseOptions, name: str, revision: str | None) -> ModelOptions:
+    """The base that an adapter names, unless the options name another."""
+    if options.model:
+        name, revision = options.model, None
+    return ModelOptions.part_of(options, model=name, revision=options.revision or revision)
+
+
+def check_base(base: ModelOptions, folder: str) -> None:
+    try:
+        load_config(base)
+    except LoraFfnError as error:
+        raise LoraFfnError(f"The base of {folder} does not load. If it has moved, pass --model. {error}") from None
+
+
+def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None) -> Target:
+    """With a loaded `model`, a run still supplies its tokenizer, its format and, to a bare model, its adapter."""
+    name, record, adapter, remembered = options.target, None, None, {}
+    if isinstance(model, Loaded):
+        tokenizer, record, remembered = tokenizer or model.tokenizer, model.record, model.chat.options.model_dump()
+        model = model.model
+    if name and is_run(name):
+        record, base = find_run(name, options)
+        adapter, remembered = name, record.format
+        if "quantize" not in options.model_fields_set:
+            base = base.replace(quantize=record.settings.get("quantize"))
+        if model is None:
+            check_base(base, name)
+        tokenizer = run_tokenizer(name, base)
+    elif model is not None:
+        if name:
+            raise LoraFfnError(f"{name} is not a run folder, and a loaded model was passed too. Pass one of them.")
+        if tokenizer is None:
+            raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
+        base = ModelOptions()
+    elif name and Path(name, "adapter_config.json").is_file():
+        adapter, saved = name, read_json(Path(name, "adapter_config.json"))
+        check_adapter_files(name)
+        base = _base(options, saved.get("base_model_name_or_path") or "", saved.get("revision"))
+        if tokenizer is None and Path(name, "tokenizer_config.json").is_file():
+            tokenizer = run_tokenizer(name, base)
+    elif name and options.model:
+        raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
+    elif name := name or options.model:
+        base = ModelOptions.part_of(options, model=name)
+        if Path(name, FORMAT_FILE).is_file():
+            remembered = read_json(Path(name, FORMAT_FILE))
+            with reading(Path(name, FORMAT_FILE)):
+                FormatOptions(**remembered)
+    else:
+        raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
+    structure = empty_model(base) if model is None else model
+    context = context_length(structure.config)
+    named = model is not None or bool(options.model or options.revision)
+    tokenizer = tokenizer or load_tokenizer(base)
+    return Target(
+        base, adapter, record, tokenizer, _format(remembered, options), context, named, vocabulary_of(structure)
+    )
+
+
+def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
+    """The tokenizer that was saved with a run, which holds the template that it was trained with."""
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # some classes build without their files
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise LoraFfnError(
+            f"Cannot load the tokenizer from {Path(folder, 'tokenizer.json')} and tokenizer_config.json. "
+            f"If one is damaged or missing, restore it from a checkpoint. ({' '.join(str(error).split())})"
+        ) from None
+    return tokenizer
+
+
+def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions:
+    given = options.model_dump(include=set(FormatOptions.model_fields), exclude_unset=True, exclude_none=True)
+    replaced = {rival for name in given for rival in _RIVALS.get(name, ())}
+    return FormatOptions(**{name: value for name, value in remembered.items() if name not in replaced} | given)
+
+
+@contextmanager
+def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
+    """The target with its weights. A caller's `model` is left as it was found."""
+    chat = ChatFormat(target.tokenizer, target.format, target.vocabulary)
+    model = model.model if isinstance(model, Loaded) else model
+    own = model is None
+    model = load_model(target.base) if own else model
+    check_one_device(model)
+    if target.adapter and target.record and is_another_base(target.record, model, target.base if own else None):
+        report_other_base(target.adapter, model.name_or_path, target.base_named)
+    with ExitStack() as undo:
+        if target.adapter and isinstance(model, PeftModel):
+            _check_holds(model, target.adapter)
+        elif target.adapter:
+            model = attach(model, AdapterOptions(init_adapter=target.adapter), ExitStack() if own else undo)
+        yield Loaded(model, chat, target.record)
+
+
+def _check_holds(model: PeftModel, folder: str) -> None:
+    held = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+    saved = renamed(load_file(Path(folder, WEIGHTS)), model)
+    if held.keys() != saved.keys() or not all(torch.equal(held[key], saved[key].to(held[key])) for key in held):
+        raise LoraFfnError(
+            f"The loaded model holds another adapter than {folder}. Pass the run with its bare base, "
+            "or the loaded model without a run."
+        )
+
+
+def load(target: str | Path | TargetOptions, **options: Any) -> Loaded:
+    """A run's base with its adapter, or a bare model, with the tokenizer and the prompt format.
+
+    `options` are the fields of `TargetOptions`. Pass the result to `evaluate` or `generate` as `model=`.
+    """
+    config, _ = resolve_args(TargetOptions, target, options)
+    with open_target(find_target(config)) as loaded:
+        return loaded

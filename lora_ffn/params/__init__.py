@@ -1,0 +1,1 @@
+"""`params`: each strategy's parameters and memory."""

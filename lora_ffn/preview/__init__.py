@@ -1,0 +1,1 @@
+"""`data`: which tokens would be learned."""

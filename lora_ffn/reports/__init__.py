@@ -1,1 +1,0 @@
-"""Tables, previews, plots and HTML."""

@@ -1,0 +1,1 @@
+"""`compare`: train variants of one run, and recommend one."""

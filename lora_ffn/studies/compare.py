@@ -1,0 +1,75 @@
+"""A study, from its options to its report."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from transformers import PreTrainedModel
+
+from lora_ffn.config.history import with_old_defaults
+from lora_ffn.config.study import StudyConfig
+from lora_ffn.config.train import TrainConfig
+from lora_ffn.distributed.world import World, join_world
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.evaluation.score import Metric, check_replies, requested_metrics
+from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.studies.folder import STUDY, begin_study, claimed_study, describe, read_study
+from lora_ffn.studies.progress import Progress
+from lora_ffn.studies.report import show_study, write_study
+from lora_ffn.studies.results import StudyResult, caveats, collect
+from lora_ffn.studies.runner import run_trials
+from lora_ffn.studies.trials import Study
+from lora_ffn.studies.variants import plan_variants
+from lora_ffn.training.display import Display
+
+
+def compare(
+    config: TrainConfig | None = None,
+    *,
+    model: str | Path | PreTrainedModel | None = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    eval_data: Any = None,
+    metrics: Metric | Sequence[Metric] | None = None,
+    quiet: bool = False,
+    **options: Any,
+) -> StudyResult:
+    """Train and score variants of one run, and recommend one. `options` are the fields of `StudyConfig`.
+
+    `model`, `data` and `eval_data` are as in `finetune`. `metrics` are names, or functions
+    `(prediction: str, references: list[str]) -> float`; the first decides.
+    """
+    asked, given = resolve_args(StudyConfig, config, options, model, tokenizer, data, eval_data)
+    world = join_world().holding(given.model)
+
+    with ExitStack() as stack:
+        folder = world.from_main(lambda: stack.enter_context(claimed_study(asked)))
+        earlier = world.from_main(lambda: read_study(folder) if asked.resume else None)
+        config = with_old_defaults(asked, earlier.settings) if earlier else asked
+        # The first decides. The loss costs little, so it is always among them.
+        named = requested_metrics(config.metrics if metrics is None else metrics, config.extract) | {"loss": "loss"}
+        first_seed = earlier.first_seed if earlier else config.all_seeds[0]
+        dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
+        variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
+        if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
+            check_replies([variants[0].test.conversation(row) for row in range(len(variants[0].test))])
+        record = describe(config, variants, list(named), first_seed, earlier)
+        display = Display(quiet or not world.is_main)
+        progress = Progress(display, folder, variants, first_seed, config.all_seeds, world.size)
+        progress.plan(list(named))
+
+        world.from_main(partial(begin_study, folder, config, variants, record))
+        if not all(world.gather((folder / STUDY).exists())):
+            raise LoraFfnError(f"Not every process can see {folder}. Put --output on a file system that they share.")
+        study = Study(folder, config, first_seed, list(named.values()))
+        rates = run_trials(study, variants, given.model, progress)
+        in_memory = given.rows is not None or given.eval_rows is not None or not config.model
+        result = collect(study, variants, rates, next(iter(named)), in_memory)
+        world.from_main(partial(write_study, result))
+    for caveat in caveats(result) if world.is_main else ():
+        logging.getLogger(__name__).warning(caveat)
+    show_study(result, progress.display)
+    return result

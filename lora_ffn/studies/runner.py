@@ -1,0 +1,169 @@
+"""Train, pause and score a study's trials.
+
+Processes share the work through file locks alone, so a slow one holds nobody up and a killed one leaves no claim.
+"""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from lora_ffn.config.inference import ScoreOptions
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.evaluation.score import score
+from lora_ffn.generation.samples import sample_answers
+from lora_ffn.runs.record import CHECKPOINTS, RunRecord
+from lora_ffn.storage import remove
+from lora_ffn.studies import search
+from lora_ffn.studies.folder import check_same_base
+from lora_ffn.studies.progress import Progress
+from lora_ffn.studies.trials import TRIALS, Study, Trial, folder_name, read_trial, trial_folder, write_trial
+from lora_ffn.studies.variants import Variant, key_of
+from lora_ffn.training.checkpoints import newest_checkpoint
+from lora_ffn.training.folder import begin_run, finish_run
+from lora_ffn.training.job import Job, load_base, open_trainer
+from lora_ffn.training.loop import Diverged, Trainer, TrainerState
+from lora_ffn.training.results import summarize
+from lora_ffn.training.run import train
+from lora_ffn.training.stopping import Interrupted, stopping_on_signals
+
+SECONDS_BETWEEN_TRIES = 0.5
+
+
+def run_trials(study: Study, variants: list[Variant], loaded: Any, progress: Progress) -> dict[str, float | None]:
+    """Returns each variant's rate, or None where all diverge, once every trial has ended on some process."""
+    bases: dict[str, Any] = {}
+
+    def base_for(job: Job) -> Any:
+        """Loaded once, unless variants differ in it. One is held at a time."""
+        if (key := key_of(job.config, ModelOptions)) not in bases:
+            bases.clear()
+            bases[key] = load_base(job) if loaded is None else loaded
+        return bases[key]
+
+    seeds = dict.fromkeys([study.first_seed, *study.config.all_seeds])
+    waiting = [(variant, seed) for seed in seeds for variant in variants]
+    rates: dict[str, float | None] = {}
+    while waiting:
+        for variant, seed in waiting:
+            if seed != study.first_seed and variant.name not in rates:
+                continue
+            with suppress(Timeout), Trials(study, variant, seed, base_for, progress).claimed() as trials:
+                if seed == study.first_seed:
+                    ranked = search.rank(variant.lrs, variant.job.schedule.steps, trials.validation_loss)
+                    rates[variant.name] = next(filter(trials.finishes, ranked), None)
+                elif lr := rates[variant.name]:
+                    trials.finishes(lr)
+                waiting = [task for task in waiting if (task[0].name, task[1]) != (variant.name, seed)]
+                break
+        else:
+            time.sleep(SECONDS_BETWEEN_TRIES)
+    return rates
+
+
+class Trials:
+    """The trials of one variant and seed, which differ only in their rate and so take turns on one set of adapters.
+
+    What the study's folder already holds is read from there, and the model is touched only for the rest.
+    """
+
+    def __init__(
+        self, study: Study, variant: Variant, seed: int, base_for: Callable[[Job], Any], progress: Progress
+    ) -> None:
+        self.study, self.variant, self.seed, self.base_for, self.progress = study, variant, seed, base_for, progress
+        self._undo = ExitStack()
+
+    @contextmanager
+    def claimed(self) -> Iterator["Trials"]:
+        """Raises `Timeout` if another process has these trials. Once they have ended, their checkpoints go."""
+        name = f"{folder_name(self.variant.name)}-seed{self.seed}"
+        with FileLock(self.study.folder / TRIALS / ".locks" / name, timeout=0), self._undo:
+            yield self
+            for lr in self.variant.lrs:
+                remove(self._folder(lr) / CHECKPOINTS)
+
+    def validation_loss(self, lr: float, step: int) -> float:
+        """The loss on the validation rows after `step` steps, or infinity if the trial diverged before that."""
+        trial = self._read(lr)
+        if step not in trial.choosing_loss and trial.status != "diverged":
+            trial = self._run(trial, step, self._validated)
+        return trial.choosing_loss.get(step, math.inf)
+
+    def finishes(self, lr: float) -> bool:
+        """Train to the end and score. False if the trial diverges."""
+        if (trial := self._read(lr)).status == "dropped":
+            trial = self._run(trial, self.variant.job.schedule.steps, self._scored)
+        return trial.status == "finished"
+
+    @cached_property
+    def _start(self) -> tuple[Trainer, RunRecord, TrainerState]:
+        job = self.variant.trial(self.variant.lrs[0], self.seed)
+        trainer, record = self._undo.enter_context(open_trainer(job, self.base_for(job)))
+        check_same_base(self.study.folder, record)
+        if job.world.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(job.world.device)
+        return trainer, record, trainer.state()
+
+    def _run(self, trial: Trial, step: int, measure: Callable[[Trial, Trainer], Trial]) -> Trial:
+        """Train from the trial's checkpoint up to `step`, measure it there, and store the outcome."""
+        job, folder = self.variant.trial(trial.lr, self.seed), self._folder(trial.lr)
+        first, record, initial = self._start
+        trainer = job.trainer(first.model, self.variant.validation, first.engine)
+        saved = newest_checkpoint(folder)
+        trainer.load(saved if saved and len(saved.log) <= step else initial)
+        if not (saved or trial.log):
+            begin_run(folder, job.record(trainer, record.base), [])
+        try:
+            with stopping_on_signals(trainer.engine, job.world) as stop, suppress(Interrupted):
+                train(job, trainer, folder, record.base, [self.progress.on_step], pause_at=step)
+            if stop.requested:
+                raise Interrupted.after(len(trainer.log), self.study.folder)
+            trial = measure(replace(trial, log=max(trainer.log, trial.log, key=len)), trainer)
+        except Diverged:
+            trial = replace(trial, status="diverged", log=trainer.log)
+        write_trial(self.study.folder, trial)
+        self.progress.on_trial(trial)
+        return trial
+
+    def _validated(self, trial: Trial, trainer: Trainer) -> Trial:
+        start = time.perf_counter()
+        losses = trial.choosing_loss | {len(trainer.log): trainer.evaluate()}
+        return replace(trial, choosing_loss=losses, choose_seconds=trial.choose_seconds + time.perf_counter() - start)
+
+    def _scored(self, trial: Trial, trainer: Trainer) -> Trial:
+        config, job = self.study.config, self.variant.trial(trial.lr, self.seed)
+        results = summarize(trainer, len(trainer.log), None, job.data.demo)
+        start, rows = time.perf_counter(), self.variant.test
+        options = ScoreOptions(extract=config.extract, max_new_tokens=config.max_new_tokens)
+        try:
+            scores = score(trainer.model, job.chat, rows, self.study.metrics, options=options, engine=trainer.engine)
+        except LoraFfnError:
+            trainer.evaluate()  # raises Diverged if the last update broke the adapter
+            raise
+        samples = config.samples if self.seed == self.study.first_seed else 0
+        trial = replace(
+            trial,
+            status="finished",
+            scores={name: estimate.value for name, estimate in scores.tallies.items()},
+            row_scores={name: estimate.values.tolist() for name, estimate in scores.tallies.items()},
+            answers=sample_answers(trainer.model, job.chat, rows, samples, config.sample_tokens),
+            score_seconds=time.perf_counter() - start,
+            peak_memory=results["peak_memory"],
+        )
+        record = replace(job.record(trainer, self._start[1].base), results=results)
+        finish_run(self._folder(trial.lr), job, trainer, record, curve=False)
+        return trial
+
+    def _folder(self, lr: float) -> Path:
+        return trial_folder(self.study.folder, self.variant.name, lr, self.seed)
+
+    def _read(self, lr: float) -> Trial:
+        return read_trial(self.study.folder, self.variant.name, lr, self.seed)

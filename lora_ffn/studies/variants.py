@@ -1,0 +1,165 @@
+"""From a study's options to the things that it compares, each checked before any weights load."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from lora_ffn.config.base import Options, flag
+from lora_ffn.config.data import DataOptions
+from lora_ffn.config.model import ModelOptions
+from lora_ffn.config.study import StudyConfig
+from lora_ffn.config.train import RunOptions, SelectionOptions, TrainConfig
+from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.prepare import PreparedData
+from lora_ffn.distributed.world import World
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.loading.arguments import Given
+from lora_ffn.terminal import quote
+from lora_ffn.training.job import Job, plan_job
+from lora_ffn.training.schedule import Schedule
+
+REPEAT = "repeat.yaml"
+_SAME_FOR_ALL = (*RunOptions.model_fields, *SelectionOptions.model_fields, "seed", "split_seed")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    job: Job
+    lrs: list[float]
+    validation: Corpus
+    test: Corpus
+
+    def trial(self, lr: float, seed: int) -> Job:
+        return replace(self.job, config=self.job.config.replace(lr=lr, seed=seed))
+
+
+def plan_variants(
+    study: StudyConfig,
+    first_seed: int,
+    given: Given,
+    world: World,
+    notify: bool,
+    dates: dict[str, str | None] | None = None,
+    fingerprints: Container[str] = (),
+) -> list[Variant]:
+    """Variants that read the data alike share its tokens. `dates` and `fingerprints` are a resumed study's."""
+    split_seed = first_seed if study.split_seed is None else study.split_seed
+    base = TrainConfig.part_of(
+        study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False
+    )
+    prepared: dict[str, PreparedData] = {}
+
+    def plan(config: TrainConfig) -> Job:
+        key = key_of(config, DataOptions) + f"{config.model}@{config.revision}"
+        rows = prepared.get(key, given.rows)
+        job = plan_job(config, world, replace(given, rows=rows), fingerprints=fingerprints)
+        prepared[key] = job.data
+        return job
+
+    jobs = {}
+    for name, changes in (study.variants or _grid(study)).items():
+        try:
+            config = _changed(base, changes, given)
+            if dates and not config.template_date:  # today's date would change the tokens
+                config = config.replace(template_date=dates.get(name, next(filter(None, dates.values()), None)))
+            if study.equal == "parameters":
+                config = config.replace(budget=plan(config.replace(strategy=base.strategy)).plan.trainable)
+            job = plan(config)
+        except LoraFfnError as error:
+            raise LoraFfnError(f'Variant "{name}": {error}' if study.variants else str(error)) from None
+        if config.budget and not config.init_adapter:
+            job = replace(job, config=job.config.replace(budget=None, rank=job.plan.rank, alpha=job.plan.alpha))
+        lrs = [config.lr] if "lr" in changes else study.all_lrs
+        jobs[name if study.variants else f"{config.strategy}-r{job.plan.rank}"] = job, lrs
+
+    trained = Schedule(base, len(next(iter(prepared.values())).train)).steps * base.batch_size
+    sizes = study.choose_rows or min(256, max(32, trained // 20)), study.score_rows
+    variants = [Variant(name, job, lrs, *_held_out(job, *sizes, split_seed)) for name, (job, lrs) in jobs.items()]
+    for notice in dict.fromkeys(notice for data in prepared.values() for notice in data.notices if notify):
+        logging.getLogger(__name__).warning(notice)
+    return variants
+
+
+def key_of(config: TrainConfig, part: type[Options]) -> str:
+    return config.model_dump_json(include=set(part.model_fields))
+
+
+def _grid(study: StudyConfig) -> dict[str, dict[str, Any]]:
+    ranks = study.ranks or [study.rank]
+    return {f"{name}-r{rank}": {"strategy": name, "rank": rank} for name in study.strategies for rank in ranks}
+
+
+def _changed(base: TrainConfig, changes: dict[str, Any], given: Given) -> TrainConfig:
+    changes = {name.replace("-", "_"): value for name, value in changes.items()}
+    for name in changes:
+        if name in _SAME_FOR_ALL:
+            raise LoraFfnError(f"{flag(name)} is the same for all variants. Set it for the whole study.")
+        if name in ModelOptions.model_fields and given.model is not None:
+            raise LoraFfnError(f"{flag(name)} cannot change a loaded model. Pass the model's name instead.")
+        rows = given.eval_rows if name == "eval_data" else given.rows
+        if name in ("data", "eval_data") and rows is not None:
+            raise LoraFfnError(f"{flag(name)} cannot replace rows from Python. Give each variant its file.")
+    config = base.replace(**changes)
+    if "alpha" in changes:
+        return config
+    return config.replace(alpha=base.alpha * (config.rank / base.rank) ** (0.5 if config.rslora else 1))
+
+
+def _held_out(job: Job, choose_rows: int, score_rows: int, seed: int) -> tuple[Corpus, Corpus]:
+    """The rows that choose and the rows that score, with no prompt among both."""
+    if held_out := job.data.held_out:
+        test, validation = held_out.split(0.5, seed, choose_rows)
+        if len(test) > score_rows:
+            _, test = test.split(score_rows / len(test), seed)
+        if validation and test:
+            return validation, test
+    raise LoraFfnError(
+        "A study needs held-out rows with at least two different prompts: some choose the rates and the others score. "
+        "Pass --eval-data, or raise --eval-fraction."
+    )
+
+
+def fingerprint_of_test_rows(variant: Variant, by_tokens: bool) -> str:
+    """Equal for variants whose scores can be paired: the same replies in the same order, or the same learned tokens."""
+    digest, rows = hashlib.sha256(), variant.test
+    for row in range(len(rows)):
+        conversation = rows.conversation(row)
+        replies = [message for message in conversation.messages if message["role"] == "assistant"]
+        labels = [[label for label in example.labels if label >= 0] for example in rows[row]]
+        digest.update(
+            json.dumps(labels if by_tokens or conversation.example else [conversation.text, replies]).encode()
+        )
+    return digest.hexdigest()[:16]
+
+
+def train_options(config: TrainConfig) -> dict[str, Any]:
+    """The options with which `finetune` repeats a trial."""
+    changed = config.model_dump(exclude_defaults=True, exclude=set(RunOptions.model_fields))
+    return config.model_dump(include={"model", "strategy", "rank", "alpha", "lr", "seed"}) | changed
+
+
+def needs_config_file(options: dict[str, Any]) -> bool:
+    """Whether flags cannot give these options on one line that every shell reads alike: a line break, or no value."""
+    return None in options.values() or not train_command(options).isprintable()
+
+
+def repeat_command(options: dict[str, Any], trial: Path) -> str:
+    return train_command({"config": trial / REPEAT} if needs_config_file(options) else options)
+
+
+def train_command(options: dict[str, Any]) -> str:
+    words = ["lora-ffn", "train"]
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, list):
+            words += [flag(name), *value]
+        else:
+            text = json.dumps(value) if isinstance(value, dict) else str(value)
+            words += [f"{flag(name)}={text}"] if text.startswith("-") else [flag(name), text]
+    return " ".join(map(quote, words))

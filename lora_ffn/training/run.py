@@ -1,0 +1,62 @@
+"""The training loop that `train` and `compare` share: steps, evaluations and checkpoints."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from lora_ffn.engine.base import Abandoned
+from lora_ffn.runs.log import Step, best_step, evaluations_since_best
+from lora_ffn.training.checkpoints import save_checkpoint
+from lora_ffn.training.job import Job
+from lora_ffn.training.loop import Trainer, TrainerState
+from lora_ffn.training.stopping import Interrupted
+
+OnStep = Callable[[Step], object]
+
+
+def train(
+    job: Job,
+    trainer: Trainer,
+    folder: Path,
+    base: dict[str, Any],
+    watchers: Sequence[OnStep],
+    *,
+    pause_at: int | None = None,
+) -> None:
+    """Step until the schedule or the patience is spent. `base` is the record's; `watchers` run on the main process.
+
+    A run that is to `pause_at` a step ends with a checkpoint there, and leaves all evaluation to its caller.
+    """
+    config, log, last = job.config, trainer.log, pause_at or trainer.schedule.steps
+    saved_at = time.monotonic()
+
+    def due(every: int | None, number: int) -> bool:
+        return every is not None and number % every == 0
+
+    def save(state: TrainerState) -> None:
+        if state.log:  # the engine's options change when it recovers from a lack of memory
+            save_checkpoint(folder, job, trainer, job.record(trainer, base), state)
+
+    while len(log) < last and not (config.patience and evaluations_since_best(log) >= config.patience):
+        number = len(log) + 1
+        evaluates = bool(trainer.held_out and not pause_at) and (number == last or due(config.eval_every, number))
+        # A step is complete only with its evaluation, so a signal during that goes back to before the update.
+        before = trainer.state() if evaluates and job.world.is_main else None
+        try:
+            trainer.step()
+            if evaluates:
+                log[-1] = replace(log[-1], eval_loss=trainer.evaluate())
+        except Abandoned:
+            job.world.from_main(partial(save, before or trainer.state()))
+            raise Interrupted.after(number - 1, folder) from None
+        if job.world.is_main:
+            is_best = evaluates and config.keep == "best" and best_step(log) == number
+            is_old = time.monotonic() - saved_at > 60 * config.save_minutes
+            if due(config.save_every, number) or number == pause_at or (number < last and (is_best or is_old)):
+                save(trainer.state())
+                saved_at = time.monotonic()
+            for watcher in watchers:
+                watcher(log[-1])

@@ -1,0 +1,1 @@
+from tests.studies.conftest import data_file, rows  # noqa: F401
