@@ -16,6 +16,7 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from typing import Any
 
+import checkout  # noqa: F401
 from pydantic import PositiveInt
 
 import lora_ffn

@@ -11,6 +11,7 @@ import time
 from itertools import takewhile
 from typing import Any
 
+import checkout  # noqa: F401
 import torch
 from transformers import GenerationConfig
 

@@ -19,6 +19,8 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import checkout  # noqa: F401
+
 SYLLABLES = ("ba", "con", "de", "er", "ing", "li", "ment", "or", "pro", "re", "sta", "tion", "un", "ver")
 COMMON = "the of and to in is that for it with as was on be at by this from or have not are but what can how you"
 

@@ -18,6 +18,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
+import checkout  # noqa: F401
 from options import Benchmark, Workload
 from rich.console import Console
 from rich.table import Table

@@ -6,6 +6,8 @@ docs/contributing.md has a map of the packages, and pyproject.toml the order in 
 from importlib import import_module
 from typing import Any
 
+__version__ = "0.1.0"
+
 # Imported on first use, so that `--help` does not wait for torch.
 _EXPORTS = {
     "LoraFfnError": "errors",

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from lora_ffn import __version__
 from lora_ffn.errors import LoraFfnError, did_you_mean
 from lora_ffn.terminal import printable
 
@@ -44,9 +45,7 @@ def _dispatch(words: Sequence[str]) -> None:
     if name in ("-h", "--help"):
         print(_usage())
     elif name == "--version":
-        from importlib.metadata import version
-
-        print(version("lora-ffn"))
+        print(__version__)
     elif name in COMMANDS:
         from lora_ffn.cli.flags import parse
         from lora_ffn.process import tune_process

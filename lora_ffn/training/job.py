@@ -1,7 +1,7 @@
 """From options to a trainer: first all that can be checked without weights, then the model and its adapters."""
 
 from collections.abc import Container, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
@@ -9,11 +9,10 @@ from pathlib import Path
 
 import torch
 from accelerate.utils import parse_flag_from_env
-from huggingface_hub import try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError
 from peft import PeftModel
 from transformers import PreTrainedModel
 
+from lora_ffn import __version__
 from lora_ffn.adapters.attach import adapted
 from lora_ffn.adapters.names import whole_model
 from lora_ffn.adapters.plan import AdapterPlan, plan_adapters
@@ -30,6 +29,7 @@ from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
 from lora_ffn.model import identity
+from lora_ffn.model.files import local_folder
 from lora_ffn.model.hardware import seeded
 from lora_ffn.model.load import (
     context_length,
@@ -50,7 +50,7 @@ from lora_ffn.runs.record import RunRecord
 from lora_ffn.training.loop import Trainer, seed_of
 from lora_ffn.training.schedule import Schedule
 
-LIBRARIES = ("lora-ffn", "torch", "transformers", "peft", "accelerate", "datasets", "tokenizers")
+LIBRARIES = ("torch", "transformers", "peft", "accelerate", "datasets", "tokenizers")
 # Paths may differ between machines. What they hold is compared by fingerprint.
 PLACES = ("model", "data", "eval_data", "system_file", "chat_template", "init_adapter", "output")
 
@@ -104,7 +104,7 @@ class Job:
             base={"name": name, "revision": self.config.revision, "fingerprint": None} | dict(base or {}),
             stop_ids=self.chat.stop_ids,
             adapter={fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")},
-            versions={library: version(library) for library in LIBRARIES},
+            versions={"lora-ffn": __version__} | {library: version(library) for library in LIBRARIES},
             data_fingerprint=self.data.fingerprint,
             inputs=list(self.inputs),
             schedule={"rows": schedule.row_count, "steps": schedule.steps, "warmup_steps": schedule.warmup_steps},
@@ -215,8 +215,5 @@ def _check_agreement(job: Job, fingerprint: str) -> None:
 
 def _commit(config: TrainConfig) -> str | None:
     """The commit of a hub model whose config was just read, so that a later upload cannot change the run's base."""
-    with suppress(HFValidationError):
-        cached = try_to_load_from_cache(config.model, "config.json", revision=config.revision)
-        if isinstance(cached, str) and not Path(config.model).is_dir():
-            return Path(cached).parent.name
-    return config.revision
+    folder = local_folder(config.model, config.revision)
+    return folder.name if folder and not Path(config.model).expanduser().is_dir() else config.revision
