@@ -3,11 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import chain, pairwise
 from pathlib import Path
 
+from lora_ffn.config.data import FormatOptions
 from lora_ffn.data.chat.format import ChatFormat, Draft, Parts, TooLong
 from lora_ffn.data.chat.tokens import BREAK
 from lora_ffn.data.conversation import Conversation
@@ -70,17 +72,28 @@ class RowIssues:
             self.add(INVALID, f"{place}: {error}")
         except TooLong as error:
             self.add(TOO_LONG, f"{place}: {error}")
-        except LeftOut as reason:
-            self.add(str(reason), f"{place}.")
 
-    def refuse_invalid(self) -> None:
-        if count := self.counts[INVALID]:
+    def read(
+        self, sources: list[Source], options: FormatOptions, *, need_replies: bool = True
+    ) -> Iterator[tuple[str, Conversation]]:
+        """The usable conversations with their places. The others are counted."""
+        for place, fields in (row for source in sources for row in source.rows()):
+            with self.row(place):
+                for found in to_conversations(fields, options, need_replies=need_replies):
+                    if isinstance(found, LeftOut):
+                        self.add(str(found), f"{place}.")
+                    else:
+                        self.unused.update(found.unused)
+                        yield place, found
+
+    def check(self, sources: list[Source], *, usable: bool, skip_invalid: bool) -> None:
+        """Once all rows are read, refuse data that has invalid rows or no usable one."""
+        if (count := self.counts[INVALID]) and not skip_invalid:
             others = f"{count_rows(count - 1)} more {'is' if count == 2 else 'are'} invalid. " if count > 1 else ""
             raise LoraFfnError(f"{self.first[INVALID]} {others}Pass --skip-invalid to drop such rows.")
-
-    def nothing_usable(self, sources: list[Source]) -> LoraFfnError:
-        names = ", ".join(source.name for source in sources[:3])
-        return LoraFfnError(" ".join([f"There is no usable row in {names}.", *(self.notices() or ["It is empty."])]))
+        if not usable:
+            names = ", ".join(source.name for source in sources[:3])
+            raise LoraFfnError(f"There is no usable row in {names}. {' '.join(self.notices()) or 'It is empty.'}")
 
     def notices(self) -> list[str]:
         notices = [
@@ -108,10 +121,7 @@ def build_corpus(
                     if conversation.messages and len(systems) < 2:
                         first = conversation.messages[0]
                         systems.add(first["content"] if first["role"] == "system" else None)
-    if not skip_invalid:
-        issues.refuse_invalid()
-    if not writer.rows:
-        raise issues.nothing_usable(sources)
+    issues.check(sources, usable=bool(writer.rows), skip_invalid=skip_invalid)
     left_out = {reason: count for reason, count in issues.counts.items() if reason not in NOTES}
     summary = Summary(left_out, sorted(issues.unused), issues.notices(), systems.pop() if len(systems) == 1 else None)
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
@@ -120,25 +130,20 @@ def build_corpus(
 def _batches(sources: list[Source], chat: ChatFormat, issues: RowIssues, limit: int | None) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
-    for place, fields in (row for source in sources for row in source.rows()):
-        conversations = []
+    for place, conversation in issues.read(sources, chat.options):
         with issues.row(place):
-            conversations = to_conversations(fields, chat.options)
-        for conversation in conversations:
-            issues.unused.update(conversation.unused)
-            with issues.row(place):
-                drafts = chat.draft(conversation, limit)
-                text = "".join(map("".join, drafts))
-                if BREAK in text:
-                    issues.add("special", place)
-                if "\r" in text:
-                    issues.add("returns", place)
-                if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
-                    issues.add("trailing", place)
-                if chat.alters_replies(conversation, drafts):
-                    issues.add("altered", place)
-                batch.append((place, conversation, drafts))
-                size += len(conversation.example.input_ids if conversation.example else text)
+            drafts = chat.draft(conversation, limit)
+            text = "".join(map("".join, drafts))
+            if BREAK in text:
+                issues.add("special", place)
+            if "\r" in text:
+                issues.add("returns", place)
+            if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
+                issues.add("trailing", place)
+            if chat.alters_replies(conversation, drafts):
+                issues.add("altered", place)
+            batch.append((place, conversation, drafts))
+            size += len(conversation.example.input_ids if conversation.example else text)
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -148,14 +153,9 @@ def _batches(sources: list[Source], chat: ChatFormat, issues: RowIssues, limit: 
 def _tokenized(batches: Iterator[_Batch], chat: ChatFormat) -> Iterator[tuple[_Batch, list[list[Parts]]]]:
     """The tokenizer works on one batch, outside the interpreter lock, while the next is rendered."""
     with ThreadPoolExecutor(1) as pool:
-        waiting = None
-        for batch in batches:
-            started = batch, pool.submit(chat.tokenize, [(row, drafts) for _, row, drafts in batch])
-            if waiting:
-                yield waiting[0], waiting[1].result()
-            waiting = started
-        if waiting:
-            yield waiting[0], waiting[1].result()
+        started = ((batch, pool.submit(chat.tokenize, [row[1:] for row in batch])) for batch in batches)
+        for (batch, encoded), _ in pairwise(chain(started, [([], Future())])):
+            yield batch, encoded.result()
 
 
 def _add(writer: CorpusWriter, row: Conversation, examples: list[Parts], chat: ChatFormat, limit: int | None) -> None:

@@ -10,8 +10,8 @@ import re
 import shutil
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from uuid import uuid4
@@ -20,7 +20,7 @@ from filelock import FileLock
 
 from lora_ffn.data.corpus import FILES, SUMMARY
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.storage import SCRATCH, WriteError, atomic_write
+from lora_ffn.storage import SCRATCH, WriteError, atomic_write, remove
 
 DEFAULT_GB = 10
 CHECKSUMS = "checksums"  # written last; its time is that of the entry's last use
@@ -66,30 +66,24 @@ def cached_entry(key: Iterable[str], build: Callable[[Path], None]) -> Entry:
     folder, limit = cache_root() / digest.hexdigest()[:32], _size_limit()
     if not os.access(folder.parent, os.W_OK) and _is_intact(folder):
         return Entry(folder)
-    with _explained():
+    try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not _is_intact(folder):
-                _delete(folder)
+                remove(folder)
                 folder.mkdir(mode=0o700)  # it holds the user's text
                 with atomic_write(folder, last=CHECKSUMS) as stage:
                     build(stage)
                     (stage / CHECKSUMS).write_bytes(_checksums(stage, folder.name))
             entry = Entry(folder)
         _prune(folder.parent, limit)
-    return entry
-
-
-@contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
     except (OSError, WriteError) as error:
         cause = error if isinstance(error, OSError) else error.__context__
         raise LoraFfnError(
             f"Cannot write the token cache in {cache_root()}: {getattr(cause, 'strerror', None) or cause}. "
             "Free some space, or set LORA_FFN_CACHE to another folder."
         ) from None
+    return entry
 
 
 def _checksums(folder: Path, key: str) -> bytes:
@@ -105,13 +99,6 @@ def _is_intact(folder: Path) -> bool:
         return (folder / CHECKSUMS).read_bytes() == _checksums(folder, folder.name)
     except OSError:
         return False
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def _prune(root: Path, limit: float) -> None:

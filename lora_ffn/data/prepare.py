@@ -17,7 +17,7 @@ from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import SUMMARY, Corpus
 from lora_ffn.data.read.sources import Source, find_sources
-from lora_ffn.data.rows.shapes import check_columns, to_conversations
+from lora_ffn.data.rows.shapes import check_columns
 from lora_ffn.errors import LoraFfnError
 
 log = logging.getLogger(__name__)
@@ -155,17 +155,10 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
     resolved, issues = resolve_system(options), RowIssues()
     sources = find_sources(options, rows)
     usable = False
-    for place, fields in (row for source in sources for row in source.rows()):
-        conversations = []
-        with issues.row(place):
-            conversations = to_conversations(fields, resolved, need_replies=need_replies)
-        for conversation in conversations if options.skip_invalid or not issues.counts[INVALID] else ():
-            issues.unused.update(conversation.unused)
+    for _, conversation in issues.read(sources, resolved, need_replies=need_replies):
+        if options.skip_invalid or not issues.counts[INVALID]:
             usable = True
             yield conversation
-    if not options.skip_invalid:
-        issues.refuse_invalid()
-    if not usable:
-        raise issues.nothing_usable(sources)
+    issues.check(sources, usable=usable, skip_invalid=options.skip_invalid)
     for notice in _source_notices(sources) + issues.notices():
         log.warning(notice)

@@ -5,7 +5,8 @@ import math
 import re
 import secrets
 import sys
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, time
 from decimal import Decimal
@@ -19,6 +20,7 @@ MAX_MESSAGES = 2_000
 MAX_RENDERED_CHARACTERS = 250_000_000  # a chat is rendered once for each reply
 TOO_LARGE = f"it has more than {MAX_ROW_CHARACTERS:,} characters, the limit for a row. Split it."
 TOO_DEEP = f"its JSON is nested more than {MAX_NESTING} levels deep, the limit. Flatten it."
+KEY_TWICE = 'the key "{}" occurs twice in one object. Remove one.'
 
 
 class InvalidRow(LoraFfnError):
@@ -65,11 +67,14 @@ def _integer(spelling: str) -> int | float:
     return int(spelling) if exact else SpeltNumber(spelling)
 
 
+def repeated(names: Iterable[str]) -> list[str]:
+    return [name for name, count in Counter(names).items() if count > 1]
+
+
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        repeated = next(key for key, value in pairs if fields.pop(key, pairs) is pairs)
-        raise InvalidRow(f'the key "{repeated}" occurs twice in one object. Remove one.')
+        raise InvalidRow(KEY_TWICE.format(repeated(key for key, _ in pairs)[0]))
     return fields
 
 
@@ -99,36 +104,32 @@ def dump_json(value: Any, ensure_ascii: bool = False, indent: int | None = None,
     return re.sub(f'"{_NUMBER_MARK}([^"]*)"', r"\1", text)
 
 
-def _nested(value: Any, field: str) -> Iterator[Any]:
-    """`value` and all that it holds."""
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        yield from level
-        containers = (item for item in level if isinstance(item, dict | list | tuple))
-        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
-        if not level:
-            return
-    raise InvalidRow(f'"{field}": {TOO_DEEP}')
+def descendants(value: Any, field: str) -> Iterator[tuple[str, Any]]:
+    """The value and all that it holds, outermost first, each with its path."""
+    queue = [(field, value, 0)]
+    for path, item, depth in queue:
+        if depth > MAX_NESTING:
+            raise InvalidRow(f'"{field}": {TOO_DEEP}')
+        yield path, item
+        if isinstance(item, dict | list | tuple):
+            children = item.items() if isinstance(item, dict) else enumerate(item)
+            queue += [(f"{path}.{key}", child, depth + 1) for key, child in children]
 
 
-def json_text(value: Any, field: str) -> str:
-    for item in _nested(value, field):
+def json_text(value: Any, field: str, *, exact: bool = False) -> str:
+    """`exact` refuses an object that may not have the keys that were written."""
+    for _, item in descendants(value, field):
         if isinstance(item, Unreadable):
             raise InvalidRow(f'"{field}" {item.reason}')
+        if exact and isinstance(item, PaddedObject):
+            raise InvalidRow(
+                f'"{field}" has a null for "{item.null_key}". Parquet and Datasets give each object the keys of all '
+                "the others, so it may not have been written. Store the column as JSON strings (json.dumps)."
+            )
     try:
         return dump_json(value)
     except TypeError:
         raise InvalidRow(f'"{field}" holds something other than text or JSON. Convert it to text.') from None
-
-
-def has_message_keys(keys: Any) -> bool:
-    """Whether an object with these keys is a message rather than a row. It need not be a valid one."""
-    speakers = ("role", "from", "speaker", "author")
-    bodies = ("content", "value", "parts", "text", "message", "tool_calls")
-    if not isinstance(keys, dict | set) or not any(key in keys for key in bodies):
-        return False
-    # A document may have an "author" or be "from" somewhere.
-    return "role" in keys or (any(key in keys for key in speakers) and "text" not in keys)
 
 
 def is_null(value: Any) -> bool:
@@ -147,13 +148,7 @@ def as_text(value: Any, field: str) -> str:
         return ""
     if isinstance(value, date | time | Decimal):
         return str(value)
-    for item in _nested(value, field):
-        if isinstance(item, PaddedObject):
-            raise InvalidRow(
-                f'"{field}" has a null for "{item.null_key}". Parquet and Datasets give each object the keys of all '
-                "the others, so it may not have been written. Store the column as JSON strings (json.dumps)."
-            )
-    return json_text(value, field)
+    return json_text(value, field, exact=True)
 
 
 def as_json(value: Any, field: str) -> Any:

@@ -5,6 +5,7 @@ import json
 from lora_ffn.config.data import DataOptions
 from lora_ffn.data.prepare import prepare, read_conversations
 from lora_ffn.data.rows.shapes import to_conversations
+from lora_ffn.data.values import LeftOut
 from tests.tiny import tiny_tokenizer
 
 
@@ -32,7 +33,11 @@ def conversations(source, **options):
 
 
 def read_row(row, **options):
-    return to_conversations(row, DataOptions(**options))
+    """The row's conversations. If it has none, why not is raised."""
+    found = to_conversations(row, DataOptions(**options))
+    if kept := [item for item in found if not isinstance(item, LeftOut)]:
+        return kept
+    raise found[0]
 
 
 def texts(source, **options):

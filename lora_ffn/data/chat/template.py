@@ -10,6 +10,7 @@ from typing import Any
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.data.chat.tokens import Encoder, shared_length
 from lora_ffn.data.conversation import Message, Tools
+from lora_ffn.data.rows.transcripts import THINKING
 from lora_ffn.data.values import InvalidRow, dump_json
 from lora_ffn.errors import LoraFfnError
 
@@ -86,11 +87,10 @@ class Template:
 
     def adapt(self, message: Message) -> Message:
         """A message in the form that this template reads."""
-        if message["role"] == "assistant" and END_THINK in message["content"] and self._reads_reasoning:
-            before, _, answer = message["content"].partition(END_THINK)
-            if before.lstrip().startswith(THINK) and "reasoning_content" not in message:
-                reasoning = before.lstrip().removeprefix(THINK).strip("\n")
-                message = message | {"reasoning_content": reasoning, "content": answer.lstrip("\n")}
+        inline = message["role"] == "assistant" and "reasoning_content" not in message
+        if inline and (thinking := THINKING.match(message["content"])) and self._reads_reasoning:
+            answer = message["content"][thinking.end() :].lstrip("\n")
+            message = message | {"reasoning_content": thinking[1].strip("\n"), "content": answer}
         if "reasoning_content" in message:
             message = message | {"thinking": message["reasoning_content"]}
         return _in_dialect(message, *self._dialect) if "tool_calls" in message else message

@@ -1,7 +1,6 @@
 """Parquet files and `datasets` tables to rows, undoing what Arrow does to values where that can be known."""
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from contextlib import contextmanager
 from decimal import Decimal
@@ -12,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from lora_ffn.data.columns import KNOWN_COLUMNS, plain_name
-from lora_ffn.data.values import InvalidRow, PaddedObject, Rows, SpeltNumber, Unreadable, has_message_keys, parse_json
+from lora_ffn.data.columns import KNOWN_COLUMNS, TOOLS, plain_name
+from lora_ffn.data.rows.messages import is_message
+from lora_ffn.data.values import InvalidRow, PaddedObject, Rows, SpeltNumber, Unreadable, parse_json, repeated
 from lora_ffn.errors import LoraFfnError
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
-_TOOLS = ("tools", "functions")
 # The keys under which a message holds JSON of the user's own design.
 _FREE_FORM = ("arguments", "args", "input", "parameters", "response", "json")
 
@@ -59,8 +58,8 @@ def read_dataset(name: str, dataset: Any) -> Rows:
 
 
 def _read_batches(name: str, batches: Iterable[Any], schema: pa.Schema) -> Rows:
-    if repeated := [column for column, count in Counter(schema.names).items() if count > 1]:
-        raise LoraFfnError(f'{name}: two columns are named "{repeated[0]}". Rename one.')
+    if twice := repeated(schema.names):
+        raise LoraFfnError(f'{name}: two columns are named "{twice[0]}". Rename one.')
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features") or {}
     kinds = dict(zip(schema.names, schema.types, strict=True))
     for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
@@ -69,7 +68,7 @@ def _read_batches(name: str, batches: Iterable[Any], schema: pa.Schema) -> Rows:
 
 def _restore_row(row: dict[str, Any], kinds: dict[str, pa.DataType], features: dict[str, Any]) -> dict[str, Any]:
     return {
-        column: _restore(value, kinds.get(column), features.get(column), plain_name(column) in _TOOLS)
+        column: _restore(value, kinds.get(column), features.get(column), plain_name(column) in TOOLS)
         for column, value in row.items()
         if not column.startswith("__index_level_")  # the row numbers that pandas adds
     }
@@ -79,6 +78,11 @@ def _item_type(kind: Any) -> Any:
     while isinstance(kind, (*_LISTS, pa.DictionaryType)):
         kind = kind.value_type
     return kind
+
+
+def _fields(kind: Any) -> dict[str, Any]:
+    kind = _item_type(kind)
+    return {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
 
 
 def _item_feature(feature: Any) -> dict[str, Any]:
@@ -103,7 +107,7 @@ def _restore(value: Any, kind: Any, feature: Any, in_chat: bool) -> Any:
             return value
         return [_restore(item, kind, feature, in_chat) for item in value]
     if isinstance(value, dict):
-        return _restore_object(value, kind, feature, in_chat or has_message_keys(value))
+        return _restore_object(value, kind, feature, in_chat or is_message(value, pairs=False))
     if labels is not None and type(value) is int:
         return labels[value] if 0 <= value < len(labels) else Unreadable(f"has no label ({value}). Give it one.")
     if isinstance(value, float) and kind in (pa.float32(), pa.float16()):  # widened, 0.1 is 0.10000000149011612
@@ -120,7 +124,7 @@ def _restore(value: Any, kind: Any, feature: Any, in_chat: bool) -> Any:
 
 def _restore_object(value: dict[str, Any], kind: Any, feature: dict[str, Any], in_chat: bool) -> dict[str, Any]:
     """Arrow gives each object the keys of all the others, as nulls. A key that is never filled was written so."""
-    kinds = {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
+    kinds = _fields(kind)
     padding = [key for key, item in value.items() if item is None and (in_chat or kinds.get(key) != pa.null())]
     fields = {
         key: _restore(item, kinds.get(key), feature.get(key), in_chat)
@@ -148,8 +152,9 @@ def lost_spelling_notice(name: str, schema: pa.Schema | None, named: Set[str]) -
 
 def _lossy(path: str, kind: Any, trained: Set[str], named: Set[str], in_chat: bool) -> Iterator[str]:
     kind = _item_type(kind)
-    fields = {field.name: field.type for field in kind} if isinstance(kind, pa.StructType) else {}
-    if has_message_keys(fields) or _holds_messages(fields):
+    fields = _fields(kind)
+    # A schema has no values, so these are objects that could be messages.
+    if any(is_message(dict.fromkeys(_fields(inner), "user"), pairs=False) for inner in (kind, *fields.values())):
         in_chat = True
     elif (path.rpartition(".")[2] in _FREE_FORM) if in_chat else plain_name(path) in trained:
         picked = any(name.startswith(f"{plain_name(path)}.") for name in named)  # an option names a part of it
@@ -158,11 +163,6 @@ def _lossy(path: str, kind: Any, trained: Set[str], named: Set[str], in_chat: bo
             return
     for key, child in fields.items():
         yield from _lossy(f"{path}.{key}", child, trained, named, in_chat)
-
-
-def _holds_messages(fields: dict[str, Any]) -> bool:
-    children = map(_item_type, fields.values())
-    return any(isinstance(child, pa.StructType) and has_message_keys(set(child.names)) for child in children)
 
 
 def _has_form(kind: Any) -> bool:

@@ -2,7 +2,7 @@
 
 import gzip
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -42,6 +42,10 @@ def open_text(path: Path, encoding: str, newline: str | None = None) -> Iterator
         ) from None
     except (OSError, EOFError, zlib.error) as error:
         raise LoraFfnError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def unknown_split(name: object, what: str, available: Iterable[str]) -> LoraFfnError:
+    return LoraFfnError(f"{name} has {what} {', '.join(available)}. Choose one with --split (or --eval-split).")
 
 
 def refuse_nul(text: str, path: Path) -> str:

@@ -53,7 +53,7 @@ def _tables(folder: Path, known: list[Path], encoding: str, named: Set[str]) -> 
     small = [
         path for path in tables if kind_of(path) == ".json" and (folder / path).stat().st_size < MAX_SETTINGS_BYTES
     ]
-    settings = {path for path in small if _holds_settings(folder / path, encoding, named)}
+    settings = {path for path in small if holds_settings(folder / path, encoding, named)}
     others = [path for path in tables if path not in settings]
     documents = [path for path in known if kind_of(path) in DOCUMENTS and path.stem.lower() != "readme"]
     # Many such files are more likely a row each, with columns that the user has yet to name.
@@ -68,13 +68,6 @@ def _tables(folder: Path, known: list[Path], encoding: str, named: Set[str]) -> 
             f'{tables[0]}. To read the documents, pass --data "{pattern}". To read the JSON, name its columns.'
         )
     return []
-
-
-def _holds_settings(path: Path, encoding: str, named: Set[str]) -> bool:
-    try:
-        return holds_settings(path, encoding, named)
-    except LoraFfnError:  # reported if the file is read
-        return False
 
 
 def folder_files(

@@ -2,20 +2,15 @@
 
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 from lora_ffn.config.data import SourceOptions
+from lora_ffn.data.read.files import unknown_split
 from lora_ffn.errors import LoraFfnError
 
 MAX_CSV_COLUMNS = 1000
-
-
-def unknown_split(name: str, available: Collection[str]) -> LoraFfnError:
-    return LoraFfnError(
-        f"{name} has the splits {', '.join(map(str, available))}. Choose one with --split (or --eval-split)."
-    )
 
 
 def _names(split: str) -> set[str]:
@@ -31,7 +26,7 @@ def load_split(name: str, options: SourceOptions, wanted: Sequence[str]) -> tupl
         available = files or builder.info.splits
         split = next((split for split in wanted if _names(split) <= {*available, "all"}), None)
         if split is None:
-            raise unknown_split(name, available)
+            raise unknown_split(name, "the splits", map(str, available))
         for unused in set(files) - _names(split) if files and split != "all" else ():
             del builder.config.data_files[unused]
         builder.download_and_prepare(verification_mode="no_checks")  # the check is that every split is there

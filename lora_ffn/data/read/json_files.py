@@ -9,22 +9,23 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from lora_ffn.data.columns import CHATS, KNOWN_COLUMNS, SYSTEMS, plain_name
-from lora_ffn.data.read.files import BOM, kind_of, lines, open_text, refuse_nul
+from lora_ffn.data.read.files import BOM, kind_of, lines, open_text, refuse_nul, unknown_split
+from lora_ffn.data.rows.messages import is_message
 from lora_ffn.data.values import (
     DECODER,
+    KEY_TWICE,
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LARGE,
     InvalidRow,
     Rows,
-    has_message_keys,
     parse_json,
 )
 from lora_ffn.errors import LoraFfnError
 
 USUAL_KEYS = ("data", "rows", "examples", "items", "records", "train")
-_SHARED = (*SYSTEMS, "instruction", "prompt", "tools")
+_SHARED = (*SYSTEMS, "instruction", "definition", "prompt", "tools")
 _SPACE = re.compile(rf"[ \t\r\n{BOM}]*")
 
 
@@ -128,7 +129,7 @@ class _Scanner:
             if not isinstance(key, str) or not self.take(":"):
                 raise self._syntax_error("Expecting a key in double quotes and a colon", self._at)
             if key in seen:
-                raise self.error(f'the key "{key}" occurs twice in one object. Remove one.')
+                raise self.error(KEY_TWICE.format(key))
             seen.add(key)
             yield key
 
@@ -173,9 +174,9 @@ def _only_object(path: Path, encoding: str) -> dict[str, Any] | None:
 
 def _is_row(value: Any, named: Set[str]) -> bool:
     if isinstance(value, list):
-        return bool(value) and has_message_keys(value[0])
+        return bool(value) and is_message(value[0], pairs=False)
     names = set(map(plain_name, value)) if isinstance(value, dict) else set()
-    return bool(names & (KNOWN_COLUMNS | named)) and not has_message_keys(value)
+    return bool(names & (KNOWN_COLUMNS | named)) and not is_message(value, pairs=False)
 
 
 def _collections(fields: dict[str, Any], named: Set[str]) -> Iterator[tuple[tuple[str, ...], Any]]:
@@ -192,7 +193,7 @@ def _collections(fields: dict[str, Any], named: Set[str]) -> Iterator[tuple[tupl
         lists_chats = plain_name(key) in CHATS and is_chat and _is_row(first, named)
         if columns and not lists_chats and not (key in USUAL_KEYS and _is_row(first, named)):
             continue
-        if isinstance(first, dict | list) and not has_message_keys(first):
+        if isinstance(first, dict | list) and not is_message(first, pairs=False):
             yield (key,), first
         elif isinstance(value, dict):
             yield from (((key, *keys), first) for keys, first in _collections(value, named))
@@ -210,14 +211,16 @@ def _keys_of_rows(path: Path, encoding: str, named: Set[str], splits: Sequence[s
             likely = chosen
             break
     if len(likely) > 1:
-        listed = ", ".join(f'"{".".join(keys)}"' for keys in likely[:10])
-        raise LoraFfnError(f"{path} has rows under the keys {listed}. Choose one with --split (or --eval-split).")
+        raise unknown_split(path, "rows under the keys", (f'"{".".join(keys)}"' for keys in likely[:10]))
     return likely[0] if likely else None
 
 
 def holds_settings(path: Path, encoding: str, named: Set[str]) -> bool:
     """Whether a file is one object that is no row and holds none."""
-    fields = _only_object(path, encoding)
+    try:
+        fields = _only_object(path, encoding)
+    except LoraFfnError:  # reported if the file is read
+        return False
     if fields is None or _is_row(fields, named):
         return False
     return not any(
@@ -236,7 +239,7 @@ def _outermost(scanner: _Scanner) -> Iterator[Any]:
         if mark == "[":
             items = scanner.items()
             first = list(islice(items, 1))
-            yield from [[*first, *items]] if first and has_message_keys(first[0]) else chain(first, items)
+            yield from [[*first, *items]] if first and is_message(first[0], pairs=False) else chain(first, items)
         else:
             yield scanner.value()
         scanner.take(",")
@@ -258,7 +261,7 @@ def _under(scanner: _Scanner, keys: tuple[str, ...]) -> Iterator[Any]:
 def _refuse_columns(rows: Rows, path: Path) -> Rows:
     """A table saved column by column, as pandas does by default, would pass for one row with JSON in each field."""
     top = list(islice(rows, 2))
-    if len(top) == 1 and isinstance(fields := top[0][1], dict):
+    if len(top) == 1 and isinstance(fields := top[0][1], dict) and not any(map(is_message, fields.values())):
         columns = [list(value.values()) if isinstance(value, dict) else value for value in fields.values()]
         sizes = {len(column) if isinstance(column, list) else 0 for column in columns}
         if len(sizes) == 1 and min(sizes) > 1 and any(isinstance(column[0], str) for column in columns):

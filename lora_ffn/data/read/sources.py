@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lora_ffn.config.data import SourceOptions
+from lora_ffn.config.data import FormatOptions, SourceOptions
 from lora_ffn.data.columns import plain_name
 from lora_ffn.data.read import arrow
 from lora_ffn.data.read.demo import demo_rows
-from lora_ffn.data.read.files import DELIMITED, JSON, KINDS, PARQUET, WORKBOOKS, kind_of, read_document
+from lora_ffn.data.read.files import DELIMITED, JSON, KINDS, PARQUET, WORKBOOKS, kind_of, read_document, unknown_split
 from lora_ffn.data.read.folders import HELD_OUT_SPLITS, folder_files, matching_files
-from lora_ffn.data.read.hub import load_split, unknown_split
+from lora_ffn.data.read.hub import load_split
 from lora_ffn.data.read.json_files import read_json
 from lora_ffn.data.read.tables import read_delimited
 from lora_ffn.data.read.workbooks import read_workbook
+from lora_ffn.data.rows.row import named_columns, path_steps
 from lora_ffn.data.values import TOO_DEEP, Rows
 from lora_ffn.errors import LoraFfnError, did_you_mean
 
@@ -81,12 +82,11 @@ def _named_columns(options: SourceOptions) -> frozenset[str]:
 
     A path such as "answers.text.0" counts as "answers" and as "answers.text".
     """
-    names = [getattr(options, f"{role}_column", None) for role in ("prompt", "completion", "text")]
-    names += re.findall(r"\{([^{}]+)\}", getattr(options, "prompt_template", None) or "")
+    names = named_columns(options) if isinstance(options, FormatOptions) else []
     return frozenset(
         plain_name(form)
-        for name in filter(None, names)
-        for form in (name, name.partition(".")[0], re.sub(r"\.-?\d+\b", "", name))
+        for name in names
+        for form in (name, path_steps(name)[0], re.sub(r"\.-?\d+\b", "", ".".join(path_steps(name))))
     )
 
 
@@ -130,7 +130,7 @@ def _saved_source(folder: Path, splits: tuple[str, ...], named: Set[str]) -> Sou
         raise LoraFfnError(f"Cannot read {folder} as a saved data set: {error}. Save it again.") from None
     if isinstance(loaded, Mapping):
         if (split := next((split for split in splits if split in loaded), None)) is None:
-            raise unknown_split(name, loaded)
+            raise unknown_split(name, "the splits", loaded)
         name, loaded = f"{name} ({split})", loaded[split]
     return replace(python_source(loaded, name, named), paths=tuple(filter(Path.is_file, folder.rglob("*"))))
 

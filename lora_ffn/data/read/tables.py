@@ -2,7 +2,6 @@
 
 import csv
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Set
 from itertools import chain, islice
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 
 from lora_ffn.data.columns import KNOWN_COLUMNS, plain_name
 from lora_ffn.data.read.files import kind_of, lines, open_text
-from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, Rows, is_blank
+from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, Rows, is_blank, repeated
 from lora_ffn.errors import LoraFfnError
 
 MAX_TITLE_ROWS = 50
@@ -95,8 +94,8 @@ def read_table(name: str, records: Iterator[list[Any]], named: Set[str], *, ragg
             'names the columns, such as "prompt" and "completion". If that row does name them, pass --prompt-column '
             "and --completion-column."
         )
-    if repeated := [column for column, count in Counter(columns).items() if count > 1]:
-        raise LoraFfnError(f'{name}, row {header_number}: two columns are named "{repeated[0]}". Rename one.')
+    if twice := repeated(columns):
+        raise LoraFfnError(f'{name}, row {header_number}: two columns are named "{twice[0]}". Rename one.')
     for count, (number, cells) in enumerate(filled):
         if ragged:
             cells += [""] * (len(header) - len(cells))

@@ -14,6 +14,7 @@ from typing import Any
 from zipfile import BadZipFile, ZipFile
 from zlib import error as ZlibError
 
+from lora_ffn.data.read.files import unknown_split
 from lora_ffn.data.read.tables import MAX_TITLE_ROWS, header_index, read_table
 from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, Rows, Unreadable, is_blank
 from lora_ffn.errors import LoraFfnError
@@ -128,8 +129,7 @@ def _choose_sheet(sheets: list[Any], name: str | None, path: Path, named: Set[st
     else:
         chosen = [sheet for sheet in sheets if sheet.title.casefold() == name.casefold()]
     if len(chosen) != 1:
-        titles = ", ".join(f'"{sheet.title}"' for sheet in sheets)
-        raise LoraFfnError(f"{path} has the sheets {titles}. Choose one with --split (or --eval-split).")
+        raise unknown_split(path, "the sheets", (f'"{sheet.title}"' for sheet in sheets))
     return chosen[0]
 
 

@@ -9,7 +9,7 @@ from lora_ffn.data.columns import plain_name
 from lora_ffn.data.rows.keys import is_filled, structure
 from lora_ffn.data.values import InvalidRow, LeftOut
 
-LABELLED_BAD, SWITCHED_OFF = "labelled bad", "switched off"
+LABELLED_BAD, SWITCHED_OFF, UNANSWERED = "labelled bad", "switched off", "unanswered"
 
 CHOSEN = re.compile(r"(chosen|preferred|accepted|winning)(_(response|output|completion|answer|reply|messages))?")
 REJECTED = re.compile(
@@ -23,33 +23,42 @@ WINNERS = ("winner", "preference", "better_response_id")  # names one of respons
 _OF = "((user|human|quality|overall|final|reply|response|answer|completion|output|preference|kto|binary)_)?"
 _KINDS = (
     ("switch", True, r"((loss|sample|example|train|training|turn|message)_)?weights?|loss(_scale|_mask)?"),
-    ("switch", True, r"((is|do|should|to|compute|use|has)_)?(train|training|trainable|learn|loss|supervised?)"),
-    ("switch", True, r"train_on|(include_in|use_for)_(loss|training)"),
+    ("switch", True, r"((is|do|should|to|compute|use|has)_)?(train|training|trainable|learn(able)?|loss|supervised?)"),
+    ("switch", True, r"train_on|is_target|(include_in|use_for)_(loss|training)"),
     ("switch", False, r"(is_)?(mask|masked|ignored?|skip|excluded?)|(no|ignore|skip|mask)_(loss|train|training)"),
+    ("switch", False, r"(is_)?context_only|no_grad"),
+    ("label", True, rf"{_OF}(judge?ment|evaluation)|passed|success(ful)?|upvoted|desired|is_(positive|safe)"),
     ("label", True, rf"{_OF}(labels?|feedback|verdict|thumbs?|vote|quality)|kto(_tag)?|thumbs?_up"),
     ("label", True, rf"(is_)?{_OF}(is_)?(good|correct|desirable|helpful|liked|approved|accepted|preferred|chosen)"),
     ("label", False, rf"(is_)?{_OF}(is_)?(bad|incorrect|wrong|undesirable|unhelpful|disliked|rejected)|thumbs?_down"),
     ("score", True, rf"{_OF}(score|rating|reward)s?|helpfulness|correctness"),
     ("other switch", True, r"(.*_)?(loss|masks?|masked|trainable|train|training|weights?)(_.*)?"),
+    ("other switch", True, r"included?|(en|dis)abled|(only_)?last_(turn|round|reply)(_only)?"),
 )
-_TRUTHS = {
-    **dict.fromkeys(re.split(" ", "true yes y on good up thumbs_up like liked positive correct desirable 👍"), True),
-    **dict.fromkeys(re.split(" ", "chosen accepted approved preferred helpful pass"), True),
-    **dict.fromkeys(re.split(" ", "false no n off bad down thumbs_down dislike disliked negative incorrect 👎"), False),
-    **dict.fromkeys(re.split(" ", "undesirable wrong rejected unhelpful fail"), False),
-}
+# With the words that databases and spreadsheets in other languages write for a boolean.
+_YES = (
+    "true|t|wahr|vrai|verdadero|yes|y|on|good|(thumbs_)?up|liked?|positive|correct|desir(able|ed)|👍|"
+    "chosen|accepted|approved|preferred|helpful|pass(ed)?"
+)
+_NO = (
+    "false|f|falsch|faux|falso|no|n|off|bad|(thumbs_)?down|disliked?|negative|incorrect|undesir(able|ed)|👎|"
+    "wrong|rejected|unhelpful|poor|fail(ed)?"
+)
+_VERDICT = re.compile(rf"(not_)?(?:({_YES})|{_NO})(?:_(?:response|answer|reply|example))?")
+_HOLDERS = ("meta", "metadata", "annotation", "annotations", "additional_kwargs", "extra", "info")
 # Beside a reply with such a name, "label" is the same class as a number, and no judgement of the reply.
 _CLASS_COLUMN = re.compile(r"label|class|categor|intent|sentiment|topic|emotion")
 
 
 @lru_cache(maxsize=4096)
-def kind_of(key: str) -> tuple[str, bool] | None:
+def kind_of(key: str) -> str:
+    """The key's kind among `_KINDS`, or nothing."""
     if plain_name(key) in ("attention_mask", "special_tokens_mask"):  # a tokenizer's, which say nothing of the loss
-        return None
-    return next(((kind, sense) for kind, sense, names in _KINDS if re.fullmatch(names, plain_name(key))), None)
+        return ""
+    return next((kind for kind, _, names in _KINDS if re.fullmatch(names, plain_name(key))), "")
 
 
-def _number(value: Any) -> float | None:
+def number(value: Any) -> float | None:
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
@@ -58,15 +67,16 @@ def _number(value: Any) -> float | None:
 
 def truth(value: Any) -> bool | None:
     """Yes or no, however a table spells it. None for any other value."""
-    if (number := _number(value)) is not None:
-        return {0.0: False, 1.0: True}.get(number)
-    return _TRUTHS.get(plain_name(value)) if isinstance(value, str) and len(value) < 20 else None
+    if (amount := number(value)) is not None:
+        return {0.0: False, 1.0: True}.get(amount)
+    word = _VERDICT.fullmatch(plain_name(value)) if isinstance(value, str) and len(value) < 30 else None
+    return bool(word[2]) != bool(word[1]) if word else None
 
 
 def is_learned(key: str, value: Any, path: str) -> bool:
     """What a switch or a label says of a whole reply. One that says anything else is refused."""
-    kind, sense = kind_of(key) or ("", True)
-    said = False if kind == "label" and _number(value) == -1 else truth(value)
+    kind, sense = next((kind, sense) for kind, sense, names in _KINDS if re.fullmatch(names, plain_name(key)))
+    said = False if kind == "label" and number(value) == -1 else truth(value)
     if plain_name(key) == "mask" and (said is None or str(value).lower() not in ("true", "false")):
         raise InvalidRow(f'"{path}" could mark what to learn or what to hide. Use "weight": 1 to learn, or 0.')
     if kind == "switch" and said is None:
@@ -89,24 +99,24 @@ def check_feedback(columns: dict[str, Any], picked: str | None) -> list[str]:
     if reply and (REJECTED.fullmatch(reply) or _lost(reply, columns)):
         raise LeftOut(LABELLED_BAD)
     honoured = []
-    for path, key, value in _marks(columns):
-        kind = (kind_of(key) or ("",))[0]
-        listed, said, number = isinstance(value, list | dict), truth(value), _number(value)
+    for path, key, value in marks(columns):
+        kind = kind_of(key)
+        listed, said, amount = isinstance(value, list | dict), truth(value), number(value)
         if kind in ("switch", "other switch"):
-            if listed or said is not None or (kind == "switch" and number is not None):
+            if listed or said is not None or (kind == "switch" and amount is not None):
                 if not is_learned(key, value, path):
                     raise LeftOut(SWITCHED_OFF)
                 honoured.append(path)
         elif reply and _CLASS_COLUMN.search(reply) and (kind == "score" or "label" in plain_name(key)):
             continue
-        elif said is not None or (number is not None and (kind == "score" or number == -1)) or "kto" in key.lower():
+        elif said is not None or (amount is not None and (kind == "score" or amount == -1)) or "kto" in key.lower():
             if not reply:
                 raise InvalidRow(
                     f'"{path}" marks replies as good or bad, as in KTO and other preference data, which supervised '
                     "training cannot use as it is. Name the replies' column with --completion-column: "
                     "those marked false, bad or 0 are then left out."
                 )
-            good = bool(said or (number or 0) > 0) if kind == "score" else is_learned(key, value, path)
+            good = bool(said or (amount or 0) > 0) if kind == "score" else is_learned(key, value, path)
             if not good:
                 raise LeftOut(LABELLED_BAD)
             honoured += [path] * (kind == "label")
@@ -143,18 +153,19 @@ def _lost(reply: str, columns: dict[str, Any]) -> bool:
     return any(f"{reply.rpartition('_')[0]}_{side}" in map(plain_name, columns) for side in winners)
 
 
-def _marks(columns: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
+def marks(columns: dict[str, Any]) -> Iterator[tuple[str, str, Any]]:
     """The path, key and value of each switch, label and score, also one level down: {"feedback": {"rating": 0}}."""
     for path, value in columns.items():
         key = _last(path)
         if key in ("chosen", "rejected") and not isinstance(value, bool):  # a reply, even if it is "yes" or "0"
             continue
-        if not (kind_of(key) or key in ("meta", "metadata")) or not is_filled(value := structure(value)):
+        if not (kind_of(key) or key in _HOLDERS) or not is_filled(value := structure(value)):
             continue
-        if isinstance(value, dict) and "switch" not in (kind_of(key) or ("",))[0]:
+        if isinstance(value, dict) and "switch" not in kind_of(key):
+            judges = kind_of(key) or key.startswith("annotation")
             for inner, item in value.items():
                 # Metadata often has scores, such as a search's, that say nothing of the reply.
-                if (kind := kind_of(inner)) and is_filled(item) and (kind_of(key) or kind[0] != "score"):
+                if (kind := kind_of(inner)) and is_filled(item) and (kind != "score" or judges):
                     yield f"{path}.{inner}", str(inner), item
         elif kind_of(key):
             yield path, key, value

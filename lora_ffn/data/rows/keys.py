@@ -1,13 +1,12 @@
 """The keys of one object in a row, sorted by their meaning. None is passed over in silence."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from lora_ffn.data.columns import plain_name
 from lora_ffn.data.rows.dialects import CONTENT_WORDS, METADATA_WORDS
-from lora_ffn.data.values import InvalidRow, is_blank, parse_json
+from lora_ffn.data.values import InvalidRow, descendants, is_blank, parse_json
 
 _OPENS_JSON = re.compile(r"\s*[\[{]")
 _PROSE = re.compile(r"\S\s+\S+\s+\S|[^\x00-\u2e7f]{6}")  # three words, or a phrase in a script with no spaces
@@ -32,15 +31,8 @@ def by_name(item: Any) -> dict[str, Any]:
     return {plain_name(k): v for k, v in item.items() if v is not None} if isinstance(item, dict) else {}
 
 
-def descendants(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The value and all that it holds, outermost first, each with its path."""
-    queue, seen = [(path, value)], set()
-    for path, value in queue:
-        yield path, value
-        if isinstance(value, dict | list | tuple) and id(value) not in seen:
-            seen.add(id(value))
-            children = value.items() if isinstance(value, dict) else enumerate(value)
-            queue += [(f"{path}.{key}", child) for key, child in children]
+def as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
 @dataclass

@@ -16,8 +16,8 @@ from lora_ffn.data.rows.dialects import (
     ROLES,
     TEXT_KEYS,
 )
-from lora_ffn.data.rows.feedback import is_learned, kind_of, truth
-from lora_ffn.data.rows.keys import Findings, by_name, is_filled, sort_keys, structure
+from lora_ffn.data.rows.feedback import is_learned, kind_of, marks, number, truth
+from lora_ffn.data.rows.keys import Findings, as_list, by_name, is_filled, sort_keys, structure
 from lora_ffn.data.rows.tools import listed, read_call
 from lora_ffn.data.rows.transcripts import split_calls, transcript_turns
 from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, as_json, as_text, json_text
@@ -35,10 +35,11 @@ def looks_like_messages(value: Any) -> bool:
     value = structure(value)
     if isinstance(value, str):  # pandas writes lists as Python does: reading those names the fault
         return bool(_PYTHON_CHAT.match(value)) and value.rstrip().endswith("]")
-    return any(map(is_message, value if isinstance(value, list) else [value]))
+    return any(map(is_message, as_list(value)))
 
 
-def is_message(item: Any) -> bool:
+def is_message(item: Any, *, pairs: bool = True) -> bool:
+    """`pairs`: a question with its answer counts, because it stands where a row cannot."""
     if not (keys := by_name(item)):
         return False
     if "role" in keys and not keys.keys().isdisjoint(("content", "parts")):
@@ -47,7 +48,7 @@ def is_message(item: Any) -> bool:
         return any(isinstance(keys.get(key), str | list | dict) for key in _BODY_KEYS)
     if PART_KINDS.get(str(keys.get("type"))) in PART_ROLES:
         return "call_id" in keys or "summary" in keys
-    return {"user", "assistant"} <= {PAIR_KEYS.get(key) for key in keys}
+    return pairs and {"user", "assistant"} <= {PAIR_KEYS.get(key) for key in keys}
 
 
 def _speaker(keys: dict[str, Any]) -> str:
@@ -57,7 +58,7 @@ def _speaker(keys: dict[str, Any]) -> str:
 
 def looks_like_parts(value: Any, *, typed: bool = False) -> bool:
     """Tells content parts from JSON such as [{"text": "Oslo", "label": "city"}]. `typed`: only those with a type."""
-    return any(_is_part(by_name(item), typed) for item in (value if isinstance(value, list | tuple) else [value]))
+    return any(_is_part(by_name(item), typed) for item in as_list(value))
 
 
 def _is_part(keys: dict[str, Any], typed: bool) -> bool:
@@ -65,8 +66,8 @@ def _is_part(keys: dict[str, Any], typed: bool) -> bool:
         return plain_name(str(keys.get("type"))) in PART_KINDS
     if "text" not in keys:
         return any(key in PART_KINDS and isinstance(value, dict) for key, value in keys.items())
-    kinds = {key: (kind_of(key) or ("",))[0] for key in keys if key not in ("text", *_PART_EXTRAS)}
-    return all("switch" in kind or (kind and isinstance(keys[key], bool)) for key, kind in kinds.items())
+    others = keys.keys() - {"text", *_PART_EXTRAS}
+    return all("switch" in kind_of(key) or (key == "label" and isinstance(keys[key], bool)) for key in others)
 
 
 @dataclass
@@ -151,7 +152,7 @@ class _Reader:
         elif content is None and "parts" not in known and turn.role != "assistant":
             raise InvalidRow(f'"{where}" has no "content". Fill it in.')
         self.content(turn, content, where)
-        for part in known["parts"] if isinstance(known.get("parts"), list) else listed(known.get("parts"), where):
+        for part in listed(known.get("parts"), where):
             self.part(turn, part, where)
         for call in (call for group in calls for call in listed(group, f"{where}.tool_calls")):
             self.part(turn, {"tool_call": as_json(call, f"{where}.tool_calls")}, f"{where}.tool_calls")
@@ -187,8 +188,12 @@ class _Reader:
     def other_keys(self, turn: _Turn, others: dict[str, Any], where: str) -> str | None:
         """Account for the keys that hold no content. Returns the path of one that switches the loss off."""
         off = None
-        for key, value in others.items():
-            path, (kind, _) = f"{where}.{key}", kind_of(key) or ("", True)
+        found = [(key, key, value) for key, value in others.items()]
+        for name, key, value in marks(others):  # such as {"metadata": {"weight": 0}}
+            if name not in others and (truth(value) is not None or number(value) == -1):
+                found.append((name, key, value))
+        for name, key, value in found:
+            path, kind = f"{where}.{name}", kind_of(key)
             if not kind:
                 self.findings.unknown(key, value, where)
             elif turn.role == "assistant":
@@ -222,7 +227,7 @@ class _Reader:
             parts = keys["parts"]
         elif looks_like_parts(value, typed=turn.role == "tool") and (not keys or _is_lone_part(keys, turn.role)):
             parts = [value] if keys else value
-        elif turn.role != "tool" and any(map(_is_nearly_part, value if isinstance(value, list) else [value])):
+        elif turn.role != "tool" and any(map(_is_nearly_part, as_list(value))):
             raise InvalidRow(
                 f'"{where}" has content that looks like parts or messages of an unknown form. '
                 'Write parts as {"type": "text", "text": ...}, and a JSON answer as a string.'
@@ -295,7 +300,9 @@ def _is_nearly_part(item: Any) -> bool:
     if isinstance(kind := keys.get("type"), str) and (kind in keys or _PART_TYPE.search(kind)):
         return True
     telling = {key for key in keys if METADATA_WORDS.isdisjoint(key.split("_"))}
-    return is_message(item) or (len(telling) == 1 and telling <= {"text", "content"})
+    telling -= {key for key in keys if keys[key] == "text" and re.fullmatch("kind|.+_type", key)}
+    telling -= {key for key in keys if kind_of(key) and isinstance(keys[key], bool)}
+    return is_message(item) or (len(telling) == 1 and telling <= {"text", "content", "text_block"})
 
 
 def _is_lone_part(keys: dict[str, Any], role: str) -> bool:

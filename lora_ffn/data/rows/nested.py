@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from lora_ffn.data.columns import CHATS, INPUTS, PROMPTS, REPLIES, plain_name
-from lora_ffn.data.rows.keys import by_name, structure
+from lora_ffn.data.rows.feedback import number
+from lora_ffn.data.rows.keys import as_list, by_name, structure
 from lora_ffn.data.rows.messages import looks_like_messages
 from lora_ffn.data.rows.row import Row, path_steps
-from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, LeftOut, json_text
+from lora_ffn.data.values import MAX_MESSAGES, InvalidRow, json_text
 
 REQUESTS = (*CHATS, *PROMPTS, *INPUTS, "request", "body")  # may hold {"messages": ..., "tools": ...}
 LISTS = ("instances", "paragraphs", "qas")  # each item is a row, which also has the columns beside the list
-UNANSWERED = "unanswered"
 _TREE_KEYS = ("replies", "rank", "deleted", "review_result", "labels", "emojis", "detoxify", "events")
 
 
@@ -45,7 +45,7 @@ def has_any_column(fields: dict[Any, Any], named: list[str]) -> bool:
     try:
         row = Row(fields, named)
         return bool(row.reserved or next(unnest(row), row).reserved)
-    except (InvalidRow, LeftOut):  # reading the row will say so, with its place
+    except InvalidRow:  # reading the row will say so, with its place
         return True
 
 
@@ -70,9 +70,9 @@ def _best_paths(root: dict[str, Any], name: str) -> Iterator[list[dict[str, Any]
         if len(path) > MAX_MESSAGES:
             raise InvalidRow(f'"{name}" has a thread of over {MAX_MESSAGES:,} messages, the limit. Split it.')
         children = list(filter(_is_kept, children))
-        ranks = [child["rank"] for child in children if isinstance(child.get("rank"), int | float)]
+        ranks = [rank for child in children if (rank := number(child.get("rank"))) is not None]
         if ranks and len(path) % 2:
-            children = [child for child in children if child.get("rank") == min(ranks)]
+            children = [child for child in children if number(child.get("rank")) == min(ranks)]
         paths += [[*path, child] for child in reversed(children)]
         path = path[: len(path) // 2 * 2]  # a question at the end teaches nothing
         if not children and path and id(path[-1]) not in learned:
@@ -81,8 +81,6 @@ def _best_paths(root: dict[str, Any], name: str) -> Iterator[list[dict[str, Any]
                 for node in path
             ]
             learned.update(map(id, path[1::2]))
-    if not learned:
-        raise LeftOut(UNANSWERED)
 
 
 def _is_kept(node: dict[str, Any]) -> bool:
@@ -91,8 +89,7 @@ def _is_kept(node: dict[str, Any]) -> bool:
 
 def answer_spans(value: Any) -> list[Any] | None:
     """The texts of SQuAD's answers, which are alternatives. None for any other value."""
-    value = structure(value)
-    items = [by_name(item) for item in (value if isinstance(value, list) else [value])]
+    items = list(map(by_name, as_list(structure(value))))
     if not items or not all("text" in item and "answer_start" in item for item in items):
         return None
-    return [text for item in items for text in (item["text"] if isinstance(item["text"], list) else [item["text"]])]
+    return [text for item in items for text in as_list(item["text"])]

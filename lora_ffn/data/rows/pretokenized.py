@@ -4,8 +4,9 @@ from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.rows.row import Row
 from lora_ffn.data.values import InvalidRow, as_json
 
-LABELS = ("labels", "label_ids")
+LABELS = ("labels", "label_ids", "target_ids")
 MASKS = ("completion_mask", "assistant_masks", "assistant_mask", "assistant_tokens_mask", "loss_mask", "labels_mask")
+_PROMPT_LENGTHS = ("prompt_len", "prompt_length", "prefix_len", "prefix_length", "source_len", "response_start")
 _PACKED = "says that several examples are packed in this row, and they would see each other. Give each its own row."
 
 
@@ -21,6 +22,8 @@ def read_example(row: Row, *, learn_all: bool) -> Example:
         _check_labels(ids[start:end], labels[start:end], name)
     for name in row.filled(MASKS):
         labels = [label if on else IGNORE for label, on in zip(labels, _mask(row, name, len(ids)), strict=True)]
+    if not row.filled(LABELS + MASKS) and (names := row.filled(_PROMPT_LENGTHS)):
+        raise InvalidRow(f'"{names[0]}" is not applied, so the prompt would be learned. Give the row "labels".')
     ids = ids[start:end]
     labels = [IGNORE, *(ids[1:] if learn_all else labels[start + 1 : end])]
     last = max((i for i, label in enumerate(labels) if label != IGNORE), default=0)

@@ -1,5 +1,6 @@
 """One row's columns: found by any spelling or by a path, and remembered once used."""
 
+import re
 from functools import lru_cache
 from string import Formatter
 from typing import Any, Self
@@ -109,26 +110,23 @@ class Row:
         """The name to show and the value, for the column or the path that an option names."""
         if not (found := self._find(path)):
             hint = did_you_mean(path_steps(path)[0], self.fields)
-            raise InvalidRow(f'there is no column "{path}" ({option}). The columns are {self.listing()}.{hint}')
+            raise InvalidRow(f'there is no column "{path}" ({option}). The columns are {_listing(self.fields)}.{hint}')
         name, steps = found
         value = self.take(name)
         for step in steps:
             value = structure(value)
             if isinstance(value, dict) and (keys := [k for k in value if plain_name(k) == plain_name(step)]):
                 value = value[step if step in value else keys[0]]
-            elif isinstance(value, list) and step.removeprefix("-").isdecimal() and _within(int(step), len(value)):
+            elif isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
                 value = value[int(step)]
             elif value is not None:
                 raise InvalidRow(f'"{name}" has no "{step}" ({option} {path}). {_contents(value)}')
             name = f"{name}.{step}"
         return name, value
 
-    def listing(self) -> str:
-        return _listing(self.fields)
-
     def unclear(self, why: str) -> InvalidRow:
         return InvalidRow(
-            f"{why} The columns are {self.listing()}. Pass --prompt-column (or --prompt-template, for several) "
+            f"{why} The columns are {_listing(self.fields)}. Pass --prompt-column (or --prompt-template, for several) "
             "and --completion-column, or --text-column for plain text. Each takes a path too: answers.text.0."
         )
 
@@ -140,10 +138,6 @@ class Row:
             which = " or ".join(f'"{name}"' for name in found)
             raise self.unclear(f"the {what} could be {which}." if found else f"no column is named like a {what}.")
         return found[0]
-
-
-def _within(index: int, length: int) -> bool:
-    return -length <= index < length
 
 
 def _listing(fields: dict[Any, Any]) -> str:

@@ -18,15 +18,15 @@ from lora_ffn.data.columns import (
     plain_name,
 )
 from lora_ffn.data.conversation import Conversation, Message, with_system
-from lora_ffn.data.rows.feedback import LABELLED_BAD, check_feedback, kind_of, refuse_pairs
-from lora_ffn.data.rows.keys import by_name, descendants, structure
+from lora_ffn.data.rows.feedback import LABELLED_BAD, UNANSWERED, check_feedback, kind_of, refuse_pairs
+from lora_ffn.data.rows.keys import by_name, structure
 from lora_ffn.data.rows.messages import is_message, looks_like_messages, looks_like_parts, read_messages
-from lora_ffn.data.rows.nested import LISTS, UNANSWERED, answer_spans, unnest
+from lora_ffn.data.rows.nested import LISTS, answer_spans, unnest
 from lora_ffn.data.rows.pretokenized import LABELS, MASKS, read_example
 from lora_ffn.data.rows.row import Row, named_columns, template_parts
 from lora_ffn.data.rows.tools import looks_like_calls, read_tools
 from lora_ffn.data.rows.transcripts import transcript_turns
-from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, LeftOut, as_json, as_text
+from lora_ffn.data.values import MAX_ROW_CHARACTERS, TOO_LARGE, InvalidRow, LeftOut, as_json, as_text, descendants
 from lora_ffn.errors import LoraFfnError
 
 _AS_JSON = 'To learn it as JSON text, make that text the "content" of an assistant message.'
@@ -44,8 +44,8 @@ def check_columns(options: FormatOptions) -> None:
         template_parts(options.prompt_template)
 
 
-def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool = True) -> list[Conversation]:
-    """`options.system` must already hold the text of any system file. Raises `LeftOut` if none may be learned."""
+def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool = True) -> list[Conversation | LeftOut]:
+    """Each example in a row, or why it is not learned. `options.system` must hold the text of any system file."""
     if isinstance(fields, InvalidRow):
         raise fields
     if isinstance(fields, list) and looks_like_messages(fields):
@@ -53,15 +53,13 @@ def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool 
     if not isinstance(fields, dict):
         raise InvalidRow('it must be an object with named fields, such as {"prompt": "...", "completion": "..."}.')
     outer = Row(fields, named_columns(options))
-    conversations, reason = [], LeftOut(UNANSWERED)
+    conversations: list[Conversation | LeftOut] = []
     for row in unnest(outer, options.prompt_template):
         try:
             conversations.append(_conversation(row, _options_inside(outer, row, options), need_replies))
-        except LeftOut as left_out:
-            reason = left_out
-    if not conversations:
-        raise reason
-    return conversations
+        except LeftOut as reason:
+            conversations.append(reason)
+    return conversations or [LeftOut(UNANSWERED)]
 
 
 def _options_inside(outer: Row, row: Row, options: FormatOptions) -> FormatOptions:
@@ -94,7 +92,7 @@ def _conversation(row: Row, options: FormatOptions, need_replies: bool) -> Conve
         messages = _chat(row, options, need_replies)
         tools = next((read_tools(row.take(name), name) for name in _tool_columns(row)), None)
     if need_replies and not messages:  # a document's label or score is no judgement of a reply
-        marks = {k: v for k, v in row.spare().items() if example or "switch" in (kind_of(k) or ("",))[0]}
+        marks = {k: v for k, v in row.spare().items() if example or "switch" in kind_of(k)}
         row.used.update(check_feedback(marks, "text"))
     if text is not None and not need_replies:
         messages, text = with_system([{"role": "user", "content": text}], options.system), None
@@ -213,7 +211,7 @@ def _pair(row: Row, options: FormatOptions, need_replies: bool) -> tuple[str, li
         last = messages[-1] if reply[0]["role"] != "assistant" else reply[0]
         switch = str(row.fields[column]).lower() in ("on", "off", "true", "false")
         if last["role"] == "assistant" and "reasoning_content" not in last and not switch:
-            last["reasoning_content"] = row.text(column)
+            last["reasoning_content"] = _text(row, column, row.take(column))
     return name, messages
 
 
@@ -277,10 +275,19 @@ def _refuse_unclear_json(row: Row, name: str, held: Any, *, picked: bool) -> Non
 
 
 def _chat_inside(value: Any, name: str) -> str | None:
+    """The path of a message, or of the text in a server's response."""
     if not isinstance(value, dict | list):
         return None
-    path = next((path for path, item in descendants(value, name) if is_message(item)), None)
-    return path and path.removesuffix(".0")
+    for path, item in descendants(value, name):
+        keys = by_name(item)
+        if is_message(item):
+            return path.removesuffix(".0")
+        if {"text", "finish_reason"} <= keys.keys():
+            return f"{path}.text"
+        for key in ("parts", "content"):
+            if isinstance(keys.get(key), list) and looks_like_parts(keys[key]) and "text" in by_name(keys[key][0]):
+                return f"{path}.{key}" + (".0.text" if len(keys[key]) == 1 else "")
+    return None
 
 
 def _prompt(row: Row, options: FormatOptions) -> list[Message]:
@@ -307,16 +314,21 @@ def _prompt(row: Row, options: FormatOptions) -> list[Message]:
     if looks_like_messages(held) or (row.key(name) in CHATS and not options.prompt_column):
         context = read_messages(value, name, row.findings)
         return [message | {"weight": 0} if message["role"] == "assistant" else message for message in context]
-    if isinstance(held, list) and looks_like_parts(held):
-        value = read_messages({"role": "user", "content": held}, name, row.findings)[-1]["content"]
-    elif inner := _chat_inside(held, name):
+    if not (isinstance(held, list) and looks_like_parts(held)) and (inner := _chat_inside(held, name)):
         raise InvalidRow(
             f'"{name}" holds a message. Pass its path, --prompt-column {inner}, or put it in a --prompt-template.'
         )
-    question, passages = [_required(name, value)], [row.text(other) for other in inputs]
+    question, passages = [_required(name, _text(row, name, value))], [row.text(other) for other in inputs]
     squad = "answers" in row.names and (row.names["answers"] in row.used or not row.among(REPLIES))
     squad = squad and answer_spans(row.fields[row.names["answers"]]) is not None
     return [{"role": "user", "content": "\n\n".join(passages + question if squad else question + passages)}]
+
+
+def _text(row: Row, name: str, value: Any) -> str:
+    """Of a column, which may hold a list of content parts."""
+    if isinstance(held := structure(value), list) and looks_like_parts(held):
+        return read_messages({"role": "user", "content": held}, name, row.findings)[-1]["content"]
+    return as_text(value, name)
 
 
 def _history(row: Row) -> list[Message]:

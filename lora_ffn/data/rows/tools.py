@@ -6,13 +6,12 @@ from lora_ffn.data.columns import plain_name
 from lora_ffn.data.conversation import Tools
 from lora_ffn.data.rows.dialects import CALL_KEYS, METADATA_WORDS, PARAMETER_KEYS, WRAPPERS
 from lora_ffn.data.rows.feedback import kind_of
-from lora_ffn.data.rows.keys import by_name, is_filled, sort_keys, structure
+from lora_ffn.data.rows.keys import as_list, by_name, is_filled, sort_keys, structure
 from lora_ffn.data.values import InvalidRow, as_json, as_text, is_blank, json_text
 
 
 def listed(value: Any, field: str) -> list[Any]:
-    value = as_json(value, field)
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+    return as_list(as_json(value, field))
 
 
 def _wrapper(item: dict[str, Any]) -> str | None:
@@ -20,7 +19,7 @@ def _wrapper(item: dict[str, Any]) -> str | None:
 
 
 def looks_like_calls(value: Any) -> bool:
-    items = [by_name(item) for item in (value if isinstance(value, list) else [value])]
+    items = [by_name(item) for item in as_list(value)]
     meanings = [{CALL_KEYS.get(key) for key in by_name(item.get("function")) or item} for item in items]
     return bool(items) and all({"name", "arguments"} <= found for found in meanings)
 
@@ -37,7 +36,9 @@ def read_call(call: Any, field: str) -> tuple[dict[str, Any], dict[str, Any]]:
         raise InvalidRow(f'"{field}" must list objects that each have a function\'s "name".')
     for key, value in others.items():
         may_be_arguments = not is_filled(known.get("arguments")) or isinstance(structure(value), dict)
-        if may_be_arguments and not kind_of(key) and METADATA_WORDS.isdisjoint(plain_name(key).split("_")):
+        words = plain_name(key).split("_")
+        is_metadata = not METADATA_WORDS.isdisjoint(words) and "arguments" not in map(CALL_KEYS.get, words)
+        if may_be_arguments and not kind_of(key) and not is_metadata:
             raise InvalidRow(f'"{field}" has "{key}", which is not understood. A call\'s arguments go in "arguments".')
     arguments = as_json(known.get("arguments") or {}, f"{field}.arguments")
     if not isinstance(arguments, dict):

@@ -8,7 +8,7 @@ from lora_ffn.data.rows.dialects import TRANSCRIPTS
 
 # A label opens a turn only at the start or after a blank line.
 _TURNS = [(re.compile(rf"(?:\A\s*|(?:\r?\n){{2,3}})({'|'.join(roles)}): ?"), roles) for roles in TRANSCRIPTS]
-_THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+THINKING = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TAGGED_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
 _QUOTED_ARGUMENTS = re.compile(r"""("arguments":\s*)'(.*)'(\s*\}\s*)\Z""", re.DOTALL)
 _END = re.compile(r" ?<\|endoftext\|>\s*\Z")
@@ -38,7 +38,7 @@ def split_calls(value: Any) -> tuple[str, list[Any]]:
     """The reasoning that opens a message of calls, and the calls, which may stand in <tool_call> tags."""
     if not isinstance(value, str):
         return "", [value]
-    thinking = _THINKING.match(value)
+    thinking = THINKING.match(value)
     rest = value[thinking.end() :] if thinking else value
     tagged = [] if _TAGGED_CALL.sub("", rest).strip() else _TAGGED_CALL.findall(rest)
     return thinking[1].strip("\n") if thinking else "", tagged or [rest]

@@ -316,6 +316,7 @@ def test_a_split_chooses_among_the_keys_of_a_json_file(tmp_path):
         ("a.csv", "Is there milk?,Yes.\nAnd tea?,No.\n", "no header"),
         ("a.json", f'{{"system": "Be brief.", "data": [{ROW}]}}', '"system" beside its rows'),
         ("a.json", f"[\n{ROW}\n  {ROW}]", "line 3, column 3"),
+        ("a.json", f'{{"Definition": ["Add."], "Instances": [{ROW}]}}', '"Definition" beside its rows'),
         ("a.json", f"[{ROW},", "not valid JSON"),
     ],
 )
@@ -426,3 +427,8 @@ def test_a_calls_arguments_keep_their_spelling(tmp_path):
     data = prepared(rows, chat_template=template)
     ((context, reply),) = learned_runs(data.tokenizer, data.train[0])
     assert arguments in reply and '{"default": 0.5}' in context
+
+
+def test_rows_with_an_author_and_content_are_no_chat(tmp_path):
+    (path := tmp_path / "a.json").write_text(json.dumps([{"author": "Kim", "content": "q", "reply": "a"}] * 2))
+    assert texts(path, prompt_column="content") == [["q", "a"]] * 2

@@ -9,6 +9,9 @@ BAD = [
     *({key: False} for key in ("Label", "kto_tag", "is_good", "isCorrect", "desirable", "chosen")),
     *({"rating": "bad"}, {"reward": -0.5}, {"score": 0}, {"is_bad": True}, {"rejected": True}),
     *({"feedback": {"thumbs_up": False}}, {"metadata": '{"label": "bad"}'}),
+    *({"label": value} for value in ("not helpful", "BAD_RESPONSE", "poor", "undesired", "f", "FALSCH")),
+    *({key: False} for key in ("passed", "success", "is_safe", "desired", "is_positive", "upvoted")),
+    *({"judgement": "bad"}, {"evaluation": "incorrect"}, {"annotations": {"correct": False}}),
 ]
 
 
@@ -63,6 +66,8 @@ def test_openai_preference_rows_keep_their_messages_and_tools():
 OFF = [
     *({key: 0} for key in ("weight", "loss", "loss_weight", "lossScale", "loss_mask", "trainable")),
     *({"train": "false"}, {"masked": True}, {"mask": True}, {"ignore": True}),
+    *({"is_target": False}, {"learnable": False}, {"context_only": True}, {"no_grad": True}),
+    *({"metadata": {"weight": 0}}, {"additional_kwargs": {"train": False}}),
 ]
 
 
@@ -92,6 +97,10 @@ def test_learning_every_token_does_not_learn_a_bad_reply():
         ({"messages": [user("q"), assistant("a", score=3)]}, "score"),
         ({"messages": [user("q"), assistant([{"text": "x", "train": False}, {"text": "a"}])]}, "train"),
         ({"messages": [user("q") | {"train": True}, assistant("a")]}, "train"),
+        ({"messages": [user("q"), assistant("a", disabled=True)]}, "disabled"),
+        ({"messages": [user("q"), assistant("a", include=False)]}, "include"),
+        ({"messages": [user("q"), assistant("a", annotation={"rating": -1})]}, "rating"),
+        ({"messages": [user("q"), assistant("a")], "only_last_turn": True}, "only_last_turn"),
         (PAIR | {"sample_weight": 0.3}, "sample_weight"),
         (PAIR | {"loss_mask": [0, 1]}, "loss_mask"),
         (PAIR | {"labels": [True, False]}, "labels"),

@@ -7,7 +7,7 @@ import pytest
 from lora_ffn.data.example import Example
 from lora_ffn.data.rows.nested import has_any_column
 from lora_ffn.data.values import InvalidRow, LeftOut
-from tests.data.support import assistant, read_row, system, user
+from tests.data.support import assistant, prepared, read_row, system, texts, user, write_jsonl
 
 PAIR = [user("q"), assistant("a")]
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"x": "it's"}}}
@@ -152,6 +152,12 @@ def test_a_json_answer_is_its_text(answer):
         ({"input_ids": [1, 2, 3], "labels": [-100, 9, 3]}, 'has 9 where "input_ids" has 2'),
         ({"input_ids": [1, 2, 3], "labels": [2, 3]}, "has 2 values"),
         ({"input_ids": [1, 2, 3], "labels": [1, -100, -100]}, "no token to learn"),
+        ({"messages": [user("q"), assistant([{"kind": "text", "text": "a"}])]}, "unknown form"),
+        ({"messages": [user("q"), assistant({"content_type": "text", "text": "a"})]}, "unknown form"),
+        ({"messages": [user("q"), assistant([{"textBlock": {"text": "a"}}])]}, "unknown form"),
+        ({"messages": [user("q"), assistant("", tool_calls=[{"name": "f", "args_source": {"x": 1}}])]}, "args_source"),
+        ({"input_ids": [1, 2, 3], "prompt_length": 2}, "prompt_length"),
+        ({"messages": [user("q"), assistant({"success": True, "text": "a"})]}, "unknown form"),
         ({"input_ids": [1, 2.5]}, "whole numbers"),
         ({"input_ids": [1, 2, 0, 0, 0]}, "padding"),
         ({"input_ids": [1, 2, 3], "attention_mask": [1, 0, 1]}, "between others"),
@@ -168,6 +174,7 @@ def test_what_is_not_understood_is_refused_by_name(row, message):
     "row",
     [
         {"input_ids": [5, 6, 7, 8], "labels": [-100, -100, 7, -100]},
+        {"input_ids": [5, 6, 7], "target_ids": [-100, -100, 7]},
         {"input_ids": "[5, 6, 7]", "completion_mask": "[0, 0, 1]"},
         {"input_ids": [5, 6, 7, 8], "labels": [5, 6, 7, 8], "assistant_masks": [1, 0, 1, 0]},
         {"input_ids": [0, 5, 6, 7, 0], "labels": [0, 5, -100, 7, 0], "attention_mask": [0, 1, 1, 1, 0]},
@@ -179,3 +186,36 @@ def test_token_ids_are_learned_as_their_labels_and_masks_say(row):
 
 def test_token_ids_alone_are_all_learned_but_the_first():
     assert read_row({"input_ids": [5, 6, 7]})[0].example == Example([5, 6, 7], [-100, 6, 7])
+
+
+def test_what_is_left_out_inside_a_row_is_counted():
+    answered = {"question": "q", "answers": [{"text": "a", "answer_start": 0}]}
+    qas = [answered, {"question": "r", "answers": []}, {"question": "s", "answers": []}, answered | {"weight": 0}]
+    data = prepared([{"paragraphs": [{"context": "c", "qas": qas}]}])
+    assert (len(data.train), data.left_out) == (1, {"unanswered": 2, "switched off": 1})
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        {"candidates": [{"content": {"parts": [{"text": "a"}]}}]},
+        {"choices": [{"text": "a", "finish_reason": "stop"}]},
+        {"content": [{"type": "text", "text": "a"}]},
+    ],
+)
+def test_a_servers_response_is_refused_with_the_path_that_reads_it(response):
+    row = {"prompt": "q", "response": response}
+    with pytest.raises(InvalidRow, match="Pass its path") as refusal:
+        read_row(row)
+    assert chats(row, completion_column=str(refusal.value).split("--completion-column ")[1].split(". ")[0]) == [PAIR]
+
+
+def test_a_reasoning_column_may_hold_parts():
+    row = {"question": "q", "reasoning": [{"type": "text", "text": "r"}], "answer": "a"}
+    assert chats(row) == [[user("q"), assistant("a", reasoning_content="r")]]
+
+
+def test_a_file_of_one_tree_with_ranks_as_text_gives_its_best_reply(tmp_path):
+    replies = [{"role": "assistant", "text": text, "rank": rank} for text, rank in ("b1", "a0")]
+    tree = {"prompt": {"role": "prompter", "text": "q", "replies": replies}}
+    assert texts(write_jsonl(tmp_path / "a.jsonl", [tree])) == [["q", "a"]]
