@@ -1,4 +1,4 @@
-"""Checks against llama.cpp itself. docs/serving.md says how to run them."""
+"""Checks against llama.cpp itself. docs/contributing.md says how to run them."""
 
 import os
 import shutil
