@@ -1,5 +1,6 @@
-"""Writes that a crash, a full disk or a second writer cannot leave half done."""
+"""Writes that a crash, a full disk or a second writer cannot leave half done, and reads that name a damaged file."""
 
+import json
 import os
 import secrets
 import shutil
@@ -11,6 +12,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -37,6 +39,30 @@ def writing(path: Path) -> Iterator[None]:
             f"Cannot write to {path}: {getattr(error, 'strerror', None) or error}. "
             "Free some space, or choose a place that is writable. Whatever was saved before is intact."
         ) from None
+
+
+@contextmanager
+def reading(path: Path, fix: str = "Restore it from a copy or from a checkpoint.") -> Iterator[None]:
+    """Blame `path` for a failure in the block. Parsers raise every kind of exception on a damaged file."""
+    try:
+        yield
+    except Exception as error:
+        problem = f"is damaged: {' '.join(str(error).split())[:200].rstrip('.')}" if path.exists() else "is missing"
+        raise LoraFfnError(f"{path} {problem}. {fix}") from None
+
+
+def parse_json(path: Path, *keys: str) -> dict[str, Any]:
+    """A JSON object with these keys. For use while `reading`."""
+    values = json.loads(path.read_bytes())
+    if not isinstance(values, dict):
+        raise ValueError("it holds no JSON object")
+    if missing := [key for key in keys if key not in values]:
+        raise ValueError(f'it has no "{missing[0]}"')
+    return values
+
+
+def write_json(path: Path, value: Any) -> None:
+    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def real_path(path: str | Path) -> Path:

@@ -43,9 +43,7 @@ def make_run(run, tmp_path):
         tuned.save_pretrained(folder)
         record = read_run(run)
         base = {"name": str(tmp_path / "base"), "revision": None, "fingerprint": weights}
-        (folder / "run.json").write_text(
-            replace(record, base=base, settings=record.settings | (settings or {})).to_json(), encoding="utf-8"
-        )
+        replace(record, base=base, settings=record.settings | (settings or {})).write(folder)
         return folder, tuned
 
     return make

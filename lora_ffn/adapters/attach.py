@@ -79,7 +79,7 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
     for matrix in plan.targets:
         if matrix.masked:
             owner = model.get_submodule(matrix.path.rpartition(".")[0])
-            mask = _HalfMask(_lora_layer(model, matrix).lora_B["default"], matrix)
+            mask = _HalfMask(lora_layer(model, matrix).lora_B["default"], matrix)
             # Experts and the fused FFN read B without calling it, and a B sharded on its own is whole only in its call.
             for module in (owner, mask.b):
                 undo.enter_context(module.register_forward_pre_hook(mask.install))
@@ -116,11 +116,12 @@ def _module_targets(model: nn.Module, targets: Sequence[Matrix], options: Adapte
     return {"target_modules": short_names(paths, names, depths)}
 
 
-def _lora_layer(model: nn.Module, matrix: Matrix) -> Any:
+def lora_layer(model: nn.Module, matrix: Matrix) -> Any:
+    """PEFT's layer on this matrix of the bare model. If it has none, this is no `LoraLayer`."""
     if not matrix.experts:
         return model.get_submodule(matrix.path)
     owner, _, name = matrix.path.rpartition(".")
-    return next(m for m in model.get_submodule(owner).modules() if getattr(m, "parameter_name", None) == name)
+    return next((m for m in model.get_submodule(owner).modules() if getattr(m, "parameter_name", None) == name), None)
 
 
 class _HalfMask:

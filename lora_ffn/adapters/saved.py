@@ -4,15 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from peft import LoraConfig, PeftConfig
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from peft import LoraConfig
 from torch import Tensor, nn
 
 from lora_ffn.adapters.names import PEFT_PREFIX, renamed, retargeted
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.matrices import Matrix
-from lora_ffn.runs.integrity import check_adapter_files
+from lora_ffn.runs.integrity import read_adapter_files
 from lora_ffn.runs.record import WEIGHTS
 
 _REWRITE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
@@ -34,12 +32,7 @@ def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> S
     for name in ("adapter_config.json", WEIGHTS):
         if not Path(folder, name).is_file():
             raise LoraFfnError(f"{folder} has no {name}. --init-adapter takes a run folder or a saved PEFT adapter.")
-    check_adapter_files(folder)
-    try:
-        config = PeftConfig.from_pretrained(folder)
-        stored = load_file(Path(folder, WEIGHTS))
-    except (OSError, ValueError, TypeError, KeyError, SafetensorError) as error:
-        raise LoraFfnError(f"Cannot read the adapter in {folder}: {error}") from error
+    config, stored = read_adapter_files(folder)
     if not isinstance(config, LoraConfig) or config.rank_pattern or config.alpha_pattern:
         raise LoraFfnError(f"{folder} is not a LoRA adapter with one rank and one alpha, so it cannot be continued.")
     if str(config.init_lora_weights).lower().startswith(_REWRITE_THE_BASE):

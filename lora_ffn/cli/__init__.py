@@ -9,7 +9,7 @@ from importlib import import_module
 
 from lora_ffn import __version__
 from lora_ffn.errors import LoraFfnError, did_you_mean
-from lora_ffn.terminal import printable
+from lora_ffn.terminal import printable_lines
 
 COMMANDS = {
     "train": "Fine-tune a checkpoint by strategy.",
@@ -25,14 +25,11 @@ COMMANDS = {
 }
 
 
-def _spelt_out(message: str) -> str:
-    """Messages quote the user's data, whose terminal codes must not reach the terminal."""
-    return "\n".join(map(printable, message.split("\n")))
-
-
 class _NoticeFormatter(logging.Formatter):
+    """Messages quote the user's data, whose terminal codes must not reach the terminal."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return _spelt_out(super().format(record))
+        return printable_lines(super().format(record))
 
 
 def _usage() -> str:
@@ -71,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (LoraFfnError, OSError) as error:
-        print(_spelt_out(f"error: {error}"), file=sys.stderr)
+        print(printable_lines(f"error: {error}"), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

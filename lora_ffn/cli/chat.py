@@ -5,9 +5,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import ChatConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.terminal import without_codes
 
 
 class Command(ChatConfig):

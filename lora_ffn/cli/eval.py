@@ -2,8 +2,8 @@
 
 import json
 
-from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import EvalConfig
+from lora_ffn.terminal import without_codes
 
 
 class Command(EvalConfig):
@@ -16,8 +16,9 @@ class Command(EvalConfig):
 def run(command: Command) -> None:
     from rich.console import Console
 
+    from lora_ffn.cli.status import status_line
     from lora_ffn.evaluation.evaluate import evaluate
-    from lora_ffn.evaluation.report import scores_notes, scores_table, status_line
+    from lora_ffn.evaluation.report import scores_notes, scores_table
 
     with status_line() as progress:
         result = evaluate(command, progress=progress)

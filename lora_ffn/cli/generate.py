@@ -2,8 +2,8 @@
 
 import json
 
-from lora_ffn.cli.terminal import without_codes
 from lora_ffn.config.inference import GenerateConfig
+from lora_ffn.terminal import without_codes
 
 
 class Command(GenerateConfig):
@@ -14,7 +14,7 @@ class Command(GenerateConfig):
 
 
 def run(command: Command) -> None:
-    from lora_ffn.evaluation.report import status_line
+    from lora_ffn.cli.status import status_line
     from lora_ffn.generation.generate import generate
 
     with status_line() as progress:

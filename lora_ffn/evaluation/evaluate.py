@@ -10,6 +10,7 @@ from peft import PeftModel
 
 from lora_ffn.config.inference import EvalConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.evaluation.metrics import Interval
 from lora_ffn.evaluation.score import Metric, Scores, check_replies, requested_metrics, score
 from lora_ffn.generation.decode import Progress, unreported
 from lora_ffn.loading.arguments import resolve_args
@@ -30,13 +31,17 @@ class Evaluation:
     def totals(self) -> dict[str, float]:
         return self.scores.totals
 
+    def changes(self) -> dict[str, tuple[float, Interval | None]]:
+        """Each metric less the base's, with its paired interval."""
+        before, after = self.base.tallies if self.base else {}, self.scores.tallies
+        return {name: (after[name].value - base.value, after[name].gain_over(base)) for name, base in before.items()}
+
     def summary(self) -> dict[str, Any]:
         """What `lora-ffn eval --json` prints."""
         summary = _summary(self.scores) | {"rows": self.scores.rows, "left_out": self.left_out}
         if self.base:
-            before = self.base.tallies
-            changes = {name: tuned.value - before[name].value for name, tuned in self.scores.tallies.items()}
-            intervals = {name: tuned.gain_over(before[name]) for name, tuned in self.scores.tallies.items()}
+            changes = {name: change for name, (change, _) in self.changes().items()}
+            intervals = {name: interval for name, (_, interval) in self.changes().items()}
             summary |= {"base": _summary(self.base), "change": changes | {"intervals": intervals}}
         return summary
 

@@ -1,34 +1,14 @@
-"""An evaluation as a table, and a status line while it runs."""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
+"""An evaluation as a table."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from lora_ffn.evaluation.evaluate import Evaluation
 from lora_ffn.evaluation.metrics import Interval
 from lora_ffn.evaluation.score import Scores, perplexity
-from lora_ffn.generation.decode import Progress
 
 _FORMATS = {"exact_match": ".1%", "bleu": ".1f", "chrf": ".1f", "perplexity": ".2f"}
-
-
-@contextmanager
-def status_line() -> Iterator[Progress]:
-    """A spinner on a terminal's standard error. It starts at the first report, once loading has had its say."""
-    status = Console(stderr=True).status("")
-
-    def report(line: str) -> None:
-        status.update(line)
-        status.start()
-
-    try:
-        yield report
-    finally:
-        status.stop()
 
 
 def _cell(name: str, value: float, interval: Interval | None, sign: str = "") -> Text:
@@ -52,10 +32,7 @@ def scores_table(result: Evaluation) -> Table:
     scores, base = result.scores, result.base
     columns = {"score": _column(scores)}
     if base:
-        changes = {
-            name: _cell(name, estimate.value - base.tallies[name].value, estimate.gain_over(base.tallies[name]), "+")
-            for name, estimate in scores.tallies.items()
-        }
+        changes = {name: _cell(name, *change, "+") for name, change in result.changes().items()}
         columns = {"base": _column(base), "tuned": _column(scores), "change": changes}
     table = Table("", box=box.SIMPLE_HEAD)
     for title in columns:

@@ -74,10 +74,11 @@ def perplexity(loss: float) -> float:
     return math.exp(min(loss, 700))
 
 
-def metric_names(metrics: Sequence[Metric]) -> dict[str, Metric]:
+def requested_metrics(metrics: Metric | Sequence[Metric], extract: str | None) -> dict[str, Metric]:
+    """A caller's metrics by name, checked before any work is done."""
     named: dict[str, Metric] = {}
     known = get_args(MetricName)
-    for metric in metrics:
+    for metric in [metrics] if isinstance(metrics, str) or callable(metrics) else metrics:
         if not callable(metric) and metric not in known:
             raise LoraFfnError(
                 f'There is no metric "{metric}".{did_you_mean(str(metric), known)} Choose from {", ".join(known)}.'
@@ -87,12 +88,6 @@ def metric_names(metrics: Sequence[Metric]) -> dict[str, Metric]:
             raise LoraFfnError(f'The metric name "{name}" is taken. Define the function under another name.')
     if not named:
         raise LoraFfnError(f"--metrics is empty. Choose from {', '.join(known)}.")
-    return named
-
-
-def requested_metrics(metrics: Metric | Sequence[Metric], extract: str | None) -> dict[str, Metric]:
-    """A caller's metrics by name, checked before any work is done."""
-    named = metric_names([metrics] if isinstance(metrics, str) or callable(metrics) else metrics)
     if answer_pattern(extract) and "exact_match" not in named:
         raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
     return named
@@ -110,7 +105,7 @@ def score(
 ) -> Scores:
     """Metrics are names, or functions of a prediction and its references. Replies are generated greedily."""
     options = options or ScoreOptions()
-    named = metric_names(metrics)
+    named = requested_metrics(metrics, options.extract)
     pattern = answer_pattern(options.extract)
     rows = list(range(len(corpus)))
     if options.limit and options.limit < len(rows):

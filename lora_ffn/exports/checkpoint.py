@@ -1,20 +1,18 @@
-"""A base checkpoint's files, read one tensor at a time, and an adapter laid over its structure without its weights."""
+"""A base checkpoint's files, fetched if need be, and an adapter laid over its structure without its weights."""
 
-import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import get_peft_model
 from peft.tuners.lora import LoraLayer
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from lora_ffn.adapters.plan import plan_adapters
 from lora_ffn.config.model import AdapterOptions, ModelOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.identity import FIRST_VALUES
+from lora_ffn.model.files import SAFETENSORS, Checkpoint, shards
 from lora_ffn.model.load import empty_model, without_unused_bitsandbytes
 from lora_ffn.runs.record import WEIGHTS
 
@@ -31,35 +29,13 @@ def base_file(base: ModelOptions, name: str) -> Path | None:
     return Path(found) if found else None
 
 
-class Checkpoint:
-    def __init__(self, base: ModelOptions) -> None:
-        # transformers prefers the single file, if a folder has both.
-        index = None if base_file(base, "model.safetensors") else base_file(base, "model.safetensors.index.json")
-        names = set(json.loads(index.read_bytes())["weight_map"].values()) if index else {"model.safetensors"}
-        self.files: dict[str, Path] = {}
-        self.elements = 0
-        for name in sorted(names):
-            if (path := base_file(base, name)) is None:
-                raise LoraFfnError(
-                    f"{base.model} has no {name}, and merging reads safetensors only. Load the base with "
-                    "transformers, save it with save_pretrained, and pass that folder as --model."
-                )
-            try:
-                with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118
-                        self.files[key] = path
-                        self.elements += torch.Size(file.get_slice(key).get_shape()).numel()
-            except SafetensorError as error:
-                raise LoraFfnError(f"Cannot read {path}: {error}. Download or copy it again.") from None
-
-    def read(self, key: str) -> torch.Tensor:
-        # Opened for each tensor, because pages that were read stay resident for as long as the file is mapped.
-        with safe_open(self.files[key], "pt") as file:
-            return file.get_tensor(key).clone()
-
-    def first_values(self, key: str) -> torch.Tensor:
-        with safe_open(self.files[key], "pt") as file:
-            return file.get_tensor(key).flatten()[:FIRST_VALUES].clone()
+def fetch_checkpoint(base: ModelOptions) -> Checkpoint:
+    if not (paths := shards(partial(base_file, base))):
+        raise LoraFfnError(
+            f"{base.model} lacks {SAFETENSORS} or one of its shards, and merging reads safetensors only. Load the base "
+            "with transformers, save it with save_pretrained, and pass that folder as --model."
+        )
+    return Checkpoint(paths)
 
 
 def adapter_layers(folder: str, base: ModelOptions) -> tuple[PreTrainedModel, dict[str, Any]]:

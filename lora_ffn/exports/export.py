@@ -16,15 +16,14 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.exports.llama_cpp import write_gguf
 from lora_ffn.exports.merge import stored_first_values
 from lora_ffn.loading.arguments import resolve_args
-from lora_ffn.loading.target import check_base, find_run, run_tokenizer
-from lora_ffn.model.files import local_folder, weight_files
-from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.loading.target import check_base, find_run, names_base, run_tokenizer
+from lora_ffn.model.files import weight_files
+from lora_ffn.model.identity import check_weights
 from lora_ffn.model.load import empty_model
 from lora_ffn.model.tokenizer_files import write_tokenizer
-from lora_ffn.outputs.files import write_json
 from lora_ffn.runs.cards import CARD, model_card
 from lora_ffn.runs.record import CURVE, RECORD, WEIGHTS, RunRecord
-from lora_ffn.storage import check_empty, check_writable, new_folder, new_path, real_path
+from lora_ffn.storage import check_empty, check_writable, new_folder, new_path, reading, real_path, write_json
 
 # Settings that can name local files.
 _PRIVATE = {"data", "eval_data", "system_file", "chat_template", "init_adapter", "output"}
@@ -56,7 +55,10 @@ def export(run: str | Path | ExportConfig, **options: Any) -> Exported:
         _check_hub_name(base.model)
     if gguf:
         check_base(base, config.target)
-    _check_weights(config, record, base)
+    if paths := weight_files(base.model, base.revision):  # exporting needs no weights, so none are downloaded
+        files = base.replace(model=paths[0].parent, revision=None)
+        stored = stored_first_values(config.target, files)
+        check_weights(config.target, record, empty_model(files), files, names_base(config), stored)
 
     place = gguf
     with ExitStack() as drafts:  # neither appears until both are written
@@ -70,14 +72,6 @@ def export(run: str | Path | ExportConfig, **options: Any) -> Exported:
     if output and record.format.get("system"):
         log.warning("%s holds the run's system prompt. Read it before you publish the folder.", output / RECORD)
     return Exported(gguf, output)
-
-
-def _check_weights(config: ExportConfig, record: RunRecord, base: ModelOptions) -> None:
-    """Exporting needs no weights, so none are downloaded to be checked."""
-    if (folder := local_folder(base.model, base.revision)) and weight_files(folder):
-        files = base.replace(model=folder, revision=None)
-        if is_another_base(record, empty_model(files), files, stored_first_values(config.target, files)):
-            report_other_base(config.target, base.model, named=bool(config.model or config.revision))
 
 
 def _check_hub_name(name: str) -> None:
@@ -107,5 +101,7 @@ def _write_folder(run: str, record: RunRecord, base: ModelOptions, folder: Path)
     adapter = json.loads(Path(run, "adapter_config.json").read_bytes())
     adapter |= {"base_model_name_or_path": base.model, "revision": base.revision}
     write_json(folder / "adapter_config.json", adapter)
-    (folder / RECORD).write_text(public.to_json(), encoding="utf-8")
-    (folder / CARD).write_text(model_card(public), encoding="utf-8")
+    public.write(folder)
+    with reading(Path(run, RECORD)):
+        card = model_card(public)
+    (folder / CARD).write_text(card, encoding="utf-8")

@@ -1,6 +1,5 @@
 """An adapter as a GGUF file, which llama.cpp applies to a base GGUF."""
 
-import shlex
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from torch import Tensor
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.exports.checkpoint import adapter_layers
+from lora_ffn.terminal import quote
 
 # Families whose matrices llama.cpp's converter stores as they are, but for the order of the rows of q and k.
 ARCHITECTURES = {
@@ -74,6 +74,6 @@ def _interleave(rows: Tensor, heads: int) -> Tensor:
 
 def _refusal(run: str, reason: str) -> LoraFfnError:
     return LoraFfnError(
-        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {shlex.quote(run)} --output FOLDER` and "
+        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {quote(run)} --output FOLDER` and "
         "convert that folder with llama.cpp's convert_hf_to_gguf.py."
     )

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -21,14 +23,15 @@ from transformers.dynamic_module_utils import custom_object_save
 from lora_ffn.config.inference import MergeConfig
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.exports.checkpoint import Checkpoint, adapter_layers, base_file
+from lora_ffn.exports.checkpoint import adapter_layers, base_file, fetch_checkpoint
 from lora_ffn.loading.arguments import resolve_args
-from lora_ffn.loading.target import FORMAT_FILE, check_base, find_run, run_tokenizer
-from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.loading.target import FORMAT_FILE, check_base, find_run, names_base, run_tokenizer
+from lora_ffn.model.files import Checkpoint
+from lora_ffn.model.identity import check_weights, start_of
+from lora_ffn.model.load import float32_modules
 from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
-from lora_ffn.outputs.files import write_json
 from lora_ffn.runs.record import RunRecord
-from lora_ffn.storage import check_empty, check_writable, new_folder
+from lora_ffn.storage import check_empty, check_writable, new_folder, write_json
 
 # The loss is about quadratic in the weights near its minimum, so an error of 10% of the update costs 1% of the gain.
 MAX_ERROR = 0.1
@@ -58,8 +61,7 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
     record, base = find_run(config.target, config)
     check_base(base, config.target)
     weights = _Weights(config.target, base)
-    if is_another_base(record, weights.model, base, weights.first_values()):
-        report_other_base(config.target, base.model, named=bool(config.model or config.revision))
+    check_weights(config.target, record, weights.model, base, names_base(config), weights.first_values())
     tokenizer = run_tokenizer(config.target, base)
 
     name = record.settings["dtype"] if config.dtype == "auto" else config.dtype
@@ -67,7 +69,7 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
         name = "float32"
     with new_folder(destination, last="config.json") as folder:
         size = _write_shards(weights, getattr(torch, name), folder)
-        error = weights.error_in(Checkpoint(ModelOptions(model=str(folder))))
+        error = weights.error_in(Checkpoint(folder.glob("*.safetensors")))
         if not math.isfinite(error):
             raise LoraFfnError(f"The merged weights are not finite in {name}. Check the run, or pass --dtype float32.")
         _write_settings(folder, base, weights.model, record, tokenizer, name)
@@ -98,7 +100,7 @@ class _Weights:
                 f"{base.model} is stored quantised, which would round the update away. "
                 "Pass its unquantised checkpoint as --model."
             )
-        self.checkpoint = Checkpoint(base)
+        self.checkpoint = fetch_checkpoint(base)
         transforms = get_model_conversion_mapping(self.model)
         self.renamings = [step for step in transforms if not isinstance(step, WeightConverter)]
         converters = [step for step in transforms if isinstance(step, WeightConverter)]
@@ -121,7 +123,7 @@ class _Weights:
         names = [name for name, _ in self.model.named_parameters()]
         if not self.whole.keys() >= set(names):
             return None
-        return {name: self.checkpoint.first_values(self.whole[name]) for name in names}
+        return {name: start_of(self.checkpoint[self.whole[name]]) for name in names}
 
     def changed(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each adapted key, with W and W + ΔW in float32."""
@@ -134,21 +136,21 @@ class _Weights:
                 update = {name: _merged(layer, torch.zeros(self.model.get_parameter(name).shape))}
                 pieces = {self._renamed(k): v for k, v in revert_weight_conversion(self.model, update).items()}
             for key in keys:
-                weight = self.checkpoint.read(key).float()
+                weight = self.checkpoint[key].float()
                 like = pieces.get(self._renamed(key)) if in_pieces else self.model.get_parameter(name)
                 if like is None or like.shape != weight.shape:
                     raise self._unsupported(name)
                 yield key, weight, weight + like if in_pieces else _merged(layer, weight.clone())
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from ((key, self.checkpoint.read(key)) for key in self.checkpoint.files if key not in self.adapted)
+        yield from ((key, self.checkpoint[key].clone()) for key in self.checkpoint.files if key not in self.adapted)
         yield from ((key, merged) for key, _, merged in self.changed())
 
     def error_in(self, saved: str | Checkpoint) -> float:
         """The update's relative error in a merged checkpoint, or after rounding to the named dtype."""
         error = update = 0.0
         for key, weight, exact in self.changed():
-            stored = exact.to(getattr(torch, saved)) if isinstance(saved, str) else saved.read(key)
+            stored = exact.to(getattr(torch, saved)) if isinstance(saved, str) else saved[key]
             error += float((stored - exact).square_().sum())
             update += float((exact - weight).square_().sum())
         return math.sqrt(error / update) if update else 0.0
@@ -178,38 +180,28 @@ def _merged(layer: Any, weight: Tensor) -> Tensor:
 
 
 def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
-    expected = weights.checkpoint.elements * dtype.itemsize
+    order = sorted(weights.checkpoint.files, key=lambda key: weights.adapted.get(key, ()))  # that of `tensors`
+    sizes = {key: weights.checkpoint.shapes[key].numel() * dtype.itemsize for key in order}
+    expected = sum(sizes.values())
     if expected > (free := shutil.disk_usage(folder).free):
         raise LoraFfnError(
             f"The merged model takes {expected / 1e9:.1f} GB, and the disk of --output has {free / 1e9:.1f} GB free."
         )
     limit = min(max(expected // _SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
-    keep_float32 = weights.model._keep_in_fp32_modules_strict or ()
-    shards: list[list[str]] = []
-    shard: dict[str, Tensor] = {}
-    total = held = 0
-
-    def flush() -> None:
-        shards.append(list(shard))
-        save_file(shard, folder / f"{len(shards)}.part", {"format": "pt"})
-        shard.clear()
-
+    keep_float32 = float32_modules(weights.model, strict=True)
+    plan = split_state_dict_into_shards_factory(
+        sizes, get_storage_size=int, filename_pattern="model{suffix}.safetensors", max_shard_size=limit
+    )
+    files, total = plan.tensor_to_filename, 0
+    held: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in weights.tensors():
         if tensor.is_floating_point() and not any(name in key for name in keep_float32):
             tensor = tensor.to(dtype)
-        if shard and held + tensor.nbytes > limit:
-            flush()
-            held = 0
-        shard[key] = tensor.contiguous()
-        total, held = total + tensor.nbytes, held + tensor.nbytes
-    flush()
-
-    files: dict[str, str] = {}
-    for number, keys in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
-        (folder / f"{number}.part").rename(folder / name)
-        files |= dict.fromkeys(keys, name)
-    if len(shards) > 1:
+        total += tensor.nbytes
+        held[files[key]][key] = tensor.contiguous()
+        if key == plan.filename_to_tensors[files[key]][-1]:
+            save_file(held.pop(files[key]), folder / files[key], {"format": "pt"})
+    if plan.is_sharded:
         write_json(folder / "model.safetensors.index.json", {"metadata": {"total_size": total}, "weight_map": files})
     return total
 

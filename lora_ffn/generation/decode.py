@@ -1,7 +1,7 @@
 """Token ids in, token ids out: batched generation."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import groupby, takewhile
 from typing import Any
@@ -15,7 +15,7 @@ from lora_ffn.config.inference import SamplingOptions
 from lora_ffn.data.chat.tokens import shared_length
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation.cache import PADDING, SharedCache, Unsupported
-from lora_ffn.model.hardware import free_memory
+from lora_ffn.model.hardware import free_memory, seeded
 from lora_ffn.model.layout import attention_widths, bare_model
 from lora_ffn.model.load import context_length, fixed_rope_length
 
@@ -150,12 +150,9 @@ def _decoding(model: PreTrainedModel, seed: int | None) -> Iterator[None]:
     """Eval mode and a blank generation config, since `generate` fills whatever is unset from the model's own."""
     modes = [(module, module.training) for module in model.modules()]
     own, model.generation_config = model.generation_config, GenerationConfig()
-    devices = [] if model.device.type == "cpu" else [model.device]
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices, enabled=seed is not None, device_type=model.device.type):
-            if seed is not None:
-                torch.manual_seed(seed)
+        with torch.no_grad(), nullcontext() if seed is None else seeded(model.device, seed):
             yield
     finally:
         model.generation_config = own

@@ -9,8 +9,8 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.inspection.measure import Inspection, measure
 from lora_ffn.inspection.report import draw_activity
 from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.loading.target import find_target
 from lora_ffn.outputs.files import check_file
-from lora_ffn.runs.record import is_run, read_run
 from lora_ffn.storage import new_path
 
 
@@ -27,15 +27,13 @@ def inspect(
     `options` are the fields of `InspectConfig`. Without `data`, a run is measured on its held-out rows.
     """
     config, given = resolve_args(InspectConfig, target, options, model, tokenizer, data)
-    picture = Path(config.output).expanduser() if config.output else None
+    picture = Path(config.output) if config.output else None
     if picture and picture.suffix.lower() != ".png":
         raise LoraFfnError(f"--output names the picture, so it must end in .png, and {picture} does not.")
+    found = find_target(config, given.model, tokenizer)
     if picture:
-        run = (
-            read_run(config.target) if config.target and is_run(config.target) else getattr(given.model, "record", None)
-        )
-        check_file(picture, "--output", config, run, overwrite=config.overwrite)
-    result = replace(measure(config, given), picture=picture)
+        check_file(picture, "--output", config, found.record, overwrite=config.overwrite)
+    result = replace(measure(found, config, given), picture=picture)
     if picture:
         with new_path(picture, overwrite=config.overwrite) as draft:
             draw_activity(result, draft)

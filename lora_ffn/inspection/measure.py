@@ -11,7 +11,7 @@ from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.inspection.neurons import Activity, measure_activity, update_sizes
 from lora_ffn.loading.arguments import Given
 from lora_ffn.loading.rows import read_rows
-from lora_ffn.loading.target import find_target, open_target
+from lora_ffn.loading.target import Target, open_target
 from lora_ffn.model.layout import find_layout
 
 
@@ -41,8 +41,7 @@ class Inspection:
     picture: Path | None = None
 
 
-def measure(config: InspectConfig, given: Given) -> Inspection:
-    target = find_target(config, given.model, given.tokenizer)
+def measure(target: Target, config: InspectConfig, given: Given) -> Inspection:
     corpus, _ = read_rows(target, config, given.rows)
     drawn = random.Random(config.seed).sample(range(len(corpus)), min(config.limit, len(corpus)))
     examples = [example for row in drawn for example in corpus[row]]

@@ -10,12 +10,13 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.integrations import dequantize_module_weight
 from torch import Tensor
 
+from lora_ffn.adapters.attach import lora_layer
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.data.example import Example
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.layout import Ffn, find_layout
+from lora_ffn.model.layout import Ffn, bare_model, ffn_matrices, find_layout
 
 
 @dataclass(frozen=True)
@@ -112,29 +113,20 @@ def _check_experts(ffn: Ffn) -> None:
 @torch.no_grad()
 def update_sizes(model: Any, ffn: Ffn) -> dict[str, float]:
     """‖ΔW‖ / ‖W‖ in the Frobenius norm, by role, for the block's adapted matrices."""
-    sizes = {}
-    for role, name in (("gate", ffn.gate), ("up", ffn.up), ("down", ffn.down)):
-        if name is None or (layer := _adapter_of(model, ffn, name)) is None:
-            continue
-        weight, update = _weight_and_update(layer, name)
-        if role != "down" and ffn.gate == ffn.up:
-            weight, update = (matrix.chunk(2, dim=-2)[role == "up"] for matrix in (weight, update))
-        sizes[role] = float(update.norm() / weight.norm())
+    sizes: dict[str, float] = {}
+    for matrix in ffn_matrices(ffn):
+        if isinstance(layer := lora_layer(bare_model(model), matrix), LoraLayer):
+            weights, updates = (whole.chunk(len(matrix.roles), dim=-2) for whole in _weight_and_update(layer))
+            for role, weight, update in zip(matrix.roles, weights, updates, strict=True):
+                sizes[role] = float(update.norm() / weight.norm())
     return sizes
 
 
-def _adapter_of(model: Any, ffn: Ffn, name: str) -> Any:
-    if ffn.kind != "experts":
-        return layer if isinstance(layer := getattr(ffn.module, name), LoraLayer) else None
-    wrappers = (module for module in model.modules() if getattr(module, "parameter_name", None) == name)
-    return next((wrapper for wrapper in wrappers if wrapper.get_base_layer() is ffn.module), None)
-
-
-def _weight_and_update(layer: Any, name: str) -> tuple[Tensor, Tensor]:
+def _weight_and_update(layer: Any) -> tuple[Tensor, Tensor]:
     """Both [..., d_out, d_in], in float32."""
     base, adapter = layer.get_base_layer(), layer.active_adapters[0]
     if hasattr(layer, "parameter_name"):
-        return getattr(base, name).float(), layer.get_delta_weight(adapter).float()
+        return getattr(base, layer.parameter_name).float(), layer.get_delta_weight(adapter).float()
     weight = dequantize_module_weight(base).float()
     update = layer.lora_B[adapter].weight.float() @ layer.lora_A[adapter].weight.float() * layer.scaling[adapter]
     weight = (weight.T if layer.fan_in_fan_out else weight).to(update.device)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from peft import PeftModel, get_peft_model_state_dict
-from safetensors.torch import load_file
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from lora_ffn.adapters.attach import attach, switched
@@ -20,11 +19,12 @@ from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import resolve_args
-from lora_ffn.model.identity import is_another_base, report_other_base
+from lora_ffn.model.identity import check_weights
 from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_model, load_tokenizer
-from lora_ffn.model.tokens import vocabulary_of
-from lora_ffn.runs.integrity import check_adapter_files, check_run_files, read_json, reading
+from lora_ffn.model.tokens import has_vocabulary, vocabulary_of
+from lora_ffn.runs.integrity import check_run_files, read_adapter_files
 from lora_ffn.runs.record import WEIGHTS, RunRecord, is_run, read_run
+from lora_ffn.storage import parse_json, reading
 
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
 # Giving an option cancels these others of the run's.
@@ -89,6 +89,10 @@ def _base(options: BaseOptions, name: str, revision: str | None) -> ModelOptions
     return ModelOptions.part_of(options, model=name, revision=options.revision or revision)
 
 
+def names_base(options: BaseOptions) -> bool:
+    return bool(options.model or options.revision)
+
+
 def check_base(base: ModelOptions, folder: str) -> None:
     try:
         load_config(base)
@@ -117,24 +121,22 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
             raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
         base = ModelOptions()
     elif name and Path(name, "adapter_config.json").is_file():
-        adapter, saved = name, read_json(Path(name, "adapter_config.json"))
-        check_adapter_files(name)
-        base = _base(options, saved.get("base_model_name_or_path") or "", saved.get("revision"))
+        adapter, (saved, _) = name, read_adapter_files(name)
+        base = _base(options, saved.base_model_name_or_path or "", saved.revision)
         if tokenizer is None and Path(name, "tokenizer_config.json").is_file():
             tokenizer = run_tokenizer(name, base)
     elif name and options.model:
         raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
     elif name := name or options.model:
         base = ModelOptions.part_of(options, model=name)
-        if Path(name, FORMAT_FILE).is_file():
-            remembered = read_json(Path(name, FORMAT_FILE))
-            with reading(Path(name, FORMAT_FILE)):
-                FormatOptions(**remembered)
+        if (path := Path(name, FORMAT_FILE)).is_file():
+            with reading(path):
+                FormatOptions(**(remembered := parse_json(path)))
     else:
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
     structure = empty_model(base) if model is None else model
     context = context_length(structure.config)
-    named = model is not None or bool(options.model or options.revision)
+    named = model is not None or names_base(options)
     tokenizer = tokenizer or load_tokenizer(base)
     return Target(
         base, adapter, record, tokenizer, _format(remembered, options), context, named, vocabulary_of(structure)
@@ -145,7 +147,7 @@ def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
     """The tokenizer that was saved with a run, which holds the template that it was trained with."""
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
-        if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # some classes build without their files
+        if not has_vocabulary(tokenizer):
             raise ValueError("it has no vocabulary")
     except Exception as error:  # tokenizers raises a bare Exception
         raise LoraFfnError(
@@ -169,8 +171,8 @@ def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
     own = model is None
     model = load_model(target.base) if own else model
     check_one_device(model)
-    if target.adapter and target.record and is_another_base(target.record, model, target.base if own else None):
-        report_other_base(target.adapter, model.name_or_path, target.base_named)
+    if target.adapter and target.record:
+        check_weights(target.adapter, target.record, model, target.base if own else None, target.base_named)
     with ExitStack() as undo:
         if target.adapter and isinstance(model, PeftModel):
             _check_holds(model, target.adapter)
@@ -181,7 +183,7 @@ def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
 
 def _check_holds(model: PeftModel, folder: str) -> None:
     held = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
-    saved = renamed(load_file(Path(folder, WEIGHTS)), model)
+    saved = renamed(read_adapter_files(folder)[1], model)
     if held.keys() != saved.keys() or not all(torch.equal(held[key], saved[key].to(held[key])) for key in held):
         raise LoraFfnError(
             f"The loaded model holds another adapter than {folder}. Pass the run with its bare base, "

@@ -11,21 +11,20 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from xxhash import xxh3_128
 
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.files import local_folder, weight_files
+from lora_ffn.model.files import FETCH_AGAIN, Checkpoint, weight_files
 from lora_ffn.model.layout import bare_model
-from lora_ffn.model.load import quantized_layers
+from lora_ffn.model.load import float32_modules, quantized_layers
 from lora_ffn.runs.record import RunRecord, is_run, read_run
+from lora_ffn.storage import reading
 
 FIRST_VALUES = 64
 _CHUNK = 2**18  # values converted at a time, few enough to stay in the processor's cache
@@ -36,35 +35,29 @@ Identity = Mapping[str, Any]
 
 
 def identify(model: Any, base: ModelOptions, in_memory: bool, whole: Any = None) -> Identity:
-    """What a run records of its base. `in_memory` says that the caller loaded it; `whole` is `whole_model`'s."""
+    """What a run records of its base. `in_memory`: the caller loaded it. `whole`: the class that the keys fit."""
     return {
         "fingerprint": fingerprint(first_values(model)),
         "checkpoint": checkpoint_hash(base.model, base.revision),
         "values": _values_hash(model),
         "class": type(bare_model(model)).__name__,
         "in_memory": in_memory,
-        "architecture": None
-        if model.is_custom_code()
-        else type(whole or model).__name__,  # what the adapter's keys fit
+        "architecture": None if model.is_custom_code() else type(whole or model).__name__,
     }
 
 
 def checkpoint_hash(name: str, revision: str | None) -> str | None:
     """The same however equal values are sharded or stored. None if the files are not on this machine."""
-    folder = local_folder(name, revision)
-    try:
-        files = weight_files(folder) if folder else []
-        return _hash(tensor for path in files for tensor in _stored(path)) if files else None
-    except (OSError, ValueError, KeyError, RuntimeError, SafetensorError, UnpicklingError) as error:
-        raise LoraFfnError(f"Cannot read the weights in {folder}: {error}. Download or copy them again.") from None
+    files = weight_files(name, revision)
+    return _hash(tensor for path in files for tensor in _stored(path)) if files else None
 
 
 def _stored(path: Path) -> Iterator[tuple[str, Tensor]]:
-    if path.suffix != ".safetensors":
-        yield from torch.load(path, "cpu", weights_only=True).items()
-        return
-    with safe_open(path, "pt", backend="pread") as file:  # pages of a mapped file would stay resident
-        yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
+    if path.suffix == ".safetensors":
+        checkpoint = Checkpoint([path])
+        return ((key, checkpoint[key]) for key in checkpoint.files)
+    with reading(path, FETCH_AGAIN):
+        return iter(torch.load(path, "cpu", weights_only=True).items())
 
 
 def _values_hash(model: Any) -> str | None:
@@ -92,9 +85,13 @@ def _base_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield name.replace(".base_layer", ""), weight
 
 
+def start_of(weight: Tensor) -> Tensor:
+    return weight.detach().flatten()[:FIRST_VALUES].to("cpu", copy=True)
+
+
 def first_values(model: nn.Module) -> dict[str, Tensor]:
     """The start of every base weight, by its name in the bare model. 4-bit packing differs by device, so not those."""
-    return {name: weight.detach().flatten()[:FIRST_VALUES].cpu() for name, weight in _base_weights(model)}
+    return {name: start_of(weight) for name, weight in _base_weights(model)}
 
 
 def fingerprint(values: Mapping[str, Tensor]) -> str:
@@ -122,8 +119,24 @@ def _verdict(then: Identity, now: Identity) -> bool | None:
     return None
 
 
-def is_another_base(
-    record: RunRecord, model: Any, base: ModelOptions | None = None, stored: Mapping[str, Tensor] | None = None
+def check_weights(
+    folder: str,
+    record: RunRecord,
+    model: Any,
+    base: ModelOptions | None,
+    named: bool,
+    stored: Mapping[str, Tensor] | None = None,
+) -> None:
+    """An adapter on other weights gives other answers, so that takes a caller who has `named` those weights."""
+    if _is_another_base(record, model, base, stored):
+        problem = f"The weights of {model.name_or_path or 'this model'} are not those that {folder} was trained on."
+        if not named:
+            raise LoraFfnError(f"{problem} Pass the original as --model, or this one to use it anyway.")
+        logging.getLogger(__name__).warning(problem)
+
+
+def _is_another_base(
+    record: RunRecord, model: Any, base: ModelOptions | None, stored: Mapping[str, Tensor] | None
 ) -> bool:
     """Whether `model`, loaded from `base` or else by the caller, differs from the run's base.
 
@@ -144,18 +157,10 @@ def is_another_base(
     return comparable and _starts_differ(record, bare, stored)
 
 
-def report_other_base(folder: str, name: str, named: bool) -> None:
-    """An adapter on other weights gives other answers, so that takes a caller who names those weights."""
-    problem = f"The weights of {name or 'this model'} are not those that {folder} was trained on."
-    if not named:
-        raise LoraFfnError(f"{problem} Pass the original as --model, or this one to use it anyway.")
-    logging.getLogger(__name__).warning(problem)
-
-
 def check_init_adapter(folder: str | None, model: Any, base: ModelOptions | None = None) -> None:
     """Report a run to continue that was trained on other weights. A stock PEFT adapter does not record them."""
-    if folder and is_run(folder) and is_another_base(read_run(folder), model, base):
-        report_other_base(folder, model.name_or_path, named=base is None or "model" in base.model_fields_set)
+    if folder and is_run(folder):
+        check_weights(folder, read_run(folder), model, base, named=base is None or "model" in base.model_fields_set)
 
 
 def _starts_differ(record: RunRecord, model: Any, stored: Mapping[str, Tensor] | None) -> bool:
@@ -164,7 +169,7 @@ def _starts_differ(record: RunRecord, model: Any, stored: Mapping[str, Tensor] |
     same_dtype = stored is None and model.dtype == trained
     # Weights that were never rounded give the run's by rounding, unless the family keeps some of them in float32.
     unrounded = stored is not None or model.dtype == torch.float32
-    mixed = trained != torch.float32 and (model._keep_in_fp32_modules or model._keep_in_fp32_modules_strict)
+    mixed = trained != torch.float32 and float32_modules(model, strict=False)
     same_packing = bool(quantized_layers(model)) == bool(record.settings.get("quantize"))
     if not (record.base.get("fingerprint") and same_packing and (same_dtype or (unrounded and not mixed))):
         return False

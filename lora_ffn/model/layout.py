@@ -70,7 +70,7 @@ def find_layout(model: nn.Module) -> Layout:
         found = [ffn for path, module in modules if (ffn := _as_ffn(index, path, module, config))]
         _check_experts(modules, found)
         ffns += found
-        matrices += [matrix for ffn in found for matrix in _ffn_matrices(ffn)]
+        matrices += [matrix for ffn in found for matrix in ffn_matrices(ffn)]
         matrices += _attention_matrices(index, f"{prefix}.{index}", layer, config)
     if not ffns:
         raise LoraFfnError(
@@ -166,7 +166,7 @@ def _check_experts(modules: list[tuple[str, nn.Module]], found: list[Ffn]) -> No
             )
 
 
-def _ffn_matrices(ffn: Ffn) -> Iterator[Matrix]:
+def ffn_matrices(ffn: Ffn) -> Iterator[Matrix]:
     experts = ffn.experts if ffn.kind == "experts" else 0
     d_model, d_ff = Size("d_model", ffn.d_model), Size("d_expert" if experts else "d_ff", ffn.d_ff)
     inputs: list[tuple[Role, str | None]] = [("gate", ffn.gate), ("up", ffn.up)]

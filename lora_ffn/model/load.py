@@ -38,6 +38,7 @@ from lora_ffn.config.model import Dtype, ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import default_device, has_bfloat16, release_freed_memory
 from lora_ffn.model.layout import bare_model, find_layout
+from lora_ffn.model.tokens import has_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -61,8 +62,7 @@ def load_tokenizer(options: ModelOptions) -> PreTrainedTokenizerBase:
     config = load_config(options)
     with _explained(options, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(**_source(options), config=config)
-    # Without its files, a tokenizer class may still build, holding nothing but its special tokens.
-    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+    if not has_vocabulary(tokenizer):
         raise LoraFfnError(f"{options.model} has no tokenizer files. Save the tokenizer beside the weights.")
     return tokenizer
 
@@ -94,6 +94,11 @@ def resolve_dtype(dtype: Dtype, device: torch.device | str) -> torch.dtype:
     if has_bfloat16(device):
         return torch.bfloat16
     return torch.float16 if torch.device(device).type == "cuda" else torch.float32
+
+
+def float32_modules(model: Any, *, strict: bool) -> list[str]:
+    """Those that the family keeps in float32: in any 16-bit model if `strict`, or else in at least a float16 one."""
+    return [*(model._keep_in_fp32_modules_strict or ()), *(() if strict else model._keep_in_fp32_modules or ())]
 
 
 def empty_model(options: ModelOptions) -> PreTrainedModel:

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from lora_ffn.model.files import local_folder
+from lora_ffn.storage import write_json
 
 # transformers 5 no longer saves these, but llama.cpp's converter and slow tokenizers read them.
 _VOCABULARIES = (
@@ -36,7 +37,7 @@ def write_tokenizer(folder: Path, tokenizer: Any, stop_ids: Sequence[int], base:
             _inherit(folder, tokenizer, source)
     # The base's sampling settings stay behind: the run was scored without them, and some bases' are invalid.
     tokens = {"bos_token_id": tokenizer.bos_token_id, "pad_token_id": tokenizer.pad_token_id}
-    _write_json(folder / "generation_config.json", tokens | {"eos_token_id": list(stop_ids)})
+    write_json(folder / "generation_config.json", tokens | {"eos_token_id": list(stop_ids)})
 
 
 def _make_portable(folder: Path, tokenizer: Any) -> None:
@@ -65,7 +66,7 @@ def _make_portable(folder: Path, tokenizer: Any) -> None:
             "model_input_names": tokenizer.model_input_names,
             "padding_side": tokenizer.padding_side,
         }
-    _write_json(folder / "tokenizer_config.json", config)
+    write_json(folder / "tokenizer_config.json", config)
 
 
 def _inherit(folder: Path, tokenizer: Any, source: Path) -> None:
@@ -84,7 +85,3 @@ def _inherit(folder: Path, tokenizer: Any, source: Path) -> None:
         for name in names:
             if unchanged or name not in _MISTRAL:
                 shutil.copyfile(source / name, folder / name)
-
-
-def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -32,9 +32,17 @@ def vocabulary_of(model: Any) -> Vocabulary:
     return Vocabulary(rows, getattr(model.get_output_embeddings(), "out_features", rows))
 
 
+def has_vocabulary(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Without its files, a tokenizer class may still build, holding nothing but its special and added tokens."""
+    return len(tokenizer) > len(_special(tokenizer)) + 1
+
+
+def _special(tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    return {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
+
+
 def learned_special_tokens(tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> list[int]:
-    special = {*tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
-    return sorted(special & {token for example in islice(examples, SAMPLE) for token in _produced(example)})
+    return sorted(_special(tokenizer) & {token for example in islice(examples, SAMPLE) for token in _produced(example)})
 
 
 def twins(head: Tensor, tokens: list[int]) -> dict[int, int]:

@@ -38,7 +38,3 @@ def write_table(name: str, rows: Sequence[Mapping[str, Any]], *, overwrite: bool
 
 def _joined(value: Any) -> Any:
     return "\n".join(value) if isinstance(value, list) else value
-
-
-def write_json(path: Path, value: Any) -> None:
-    path.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Literal
 
 from lora_ffn.params.report import ParameterReport, StrategyCost
+from lora_ffn.terminal import byte_size
 
 Format = Literal["table", "markdown", "csv", "json"]
 Table = list[list[str]]  # the first row is the header
@@ -47,14 +48,14 @@ def _parts(report: ParameterReport, markdown: bool) -> list[str | Table]:
         "Trainable": lambda row: f"{row.trainable:,}",
         "Stored": lambda row: f"{row.stored:,}" if masked else "",
         "Share": lambda row: f"{row.share:.3%}" if row.share else "",
-        "File": lambda row: _bytes(row.file_bytes),
-        "Optimizer": lambda row: _bytes(row.optimizer_bytes),
+        "File": lambda row: byte_size(row.file_bytes),
+        "Optimizer": lambda row: byte_size(row.optimizer_bytes),
     }
     planning: dict[str, Callable[[StrategyCost], str]] = {
         "Budget": lambda row: f"{row.budget:,}",
         "Rank for budget": lambda row: str(row.rank_for_budget),
-        "Peak": lambda row: _bytes(row.peak_bytes),
-        "Checkpointed": lambda row: _bytes(row.peak_bytes_checkpointed),
+        "Peak": lambda row: byte_size(row.peak_bytes) if row.peak_bytes else "",
+        "Checkpointed": lambda row: byte_size(row.peak_bytes_checkpointed) if row.peak_bytes_checkpointed else "",
     }
     parts += [_table(report, counts), _table(report, planning)]
     if report.memory_setting:
@@ -77,14 +78,8 @@ def _table(report: ParameterReport, columns: dict[str, Callable[[StrategyCost], 
     return [["Strategy", "Rank", *columns], *rows]
 
 
-def _bytes(count: int | None) -> str:
-    if count is None:
-        return ""
-    unit, size = next(((u, s) for u, s in (("GiB", 2**30), ("MiB", 2**20)) if count >= s), ("KiB", 2**10))
-    return f"{count / size:.1f} {unit}"
-
-
 def _aligned(table: Table) -> str:
+    """Not a rich table, whose import would slow the answer for bare dimensions."""
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     rows = [table[0], ["─" * width for width in widths], *table[1:]]
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)

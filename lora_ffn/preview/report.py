@@ -20,7 +20,7 @@ from lora_ffn.engine.tree import tree_size
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.model.hardware import default_device
 from lora_ffn.preview.token_check import check_tokens
-from lora_ffn.terminal import printable
+from lora_ffn.terminal import printable_lines, shortened
 from lora_ffn.training.job import plan_job
 from lora_ffn.training.trackers import check_installed
 
@@ -122,9 +122,7 @@ def _runs(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:
 def _marked(runs: list[tuple[str, bool]]) -> Text:
     text = Text()
     for run, learned in runs:
-        if len(run) > LONGEST_RUN:
-            run = f"{run[: LONGEST_RUN // 2]} … {len(run) - LONGEST_RUN:,} characters … {run[-LONGEST_RUN // 2 :]}"
-        run = "\n".join(map(printable, run.split("\n")))
+        run = printable_lines(shortened(run, LONGEST_RUN))
         text.append(f"⟦{run}⟧" if learned else run, "bold green" if learned else "dim")
     return text
 

@@ -1,16 +1,13 @@
 """Training's check for special tokens that the base never learned, with as few of the weights as can settle it."""
 
-from contextlib import suppress
 from os.path import expanduser
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from transformers import GenerationConfig
 
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.files import local_folder, weight_files
+from lora_ffn.model.files import Checkpoint, weight_files
 from lora_ffn.model.load import load_config, load_model
 from lora_ffn.model.tokens import check_special_tokens, learned_special_tokens, twins
 from lora_ffn.training.job import Job
@@ -34,21 +31,20 @@ def _in_doubt(job: Job) -> bool:
     if not tokens:
         return False
 
-    if heads := _heads(local_folder(job.config.model, job.config.revision), job.vocabulary.head):
+    if heads := _heads(job):
         return any(twins(head, tokens) for head in heads)
     stop = job.chat.stop_ids[0]
     return bool(job.config.chat_template) or (stop in tokens and stop not in _declared_stops(job))
 
 
-def _heads(folder: Path | None, rows: int) -> list[Tensor]:
+def _heads(job: Job) -> list[Tensor]:
     """The checkpoint's head, mapped from its file. Where it is tied or oddly named, each matrix with as many rows."""
-    found: dict[str, Tensor] = {}
-    with suppress(OSError, ValueError, KeyError, SafetensorError):  # loading the model would say what is wrong
-        for path in weight_files(folder) if folder else ():
-            with safe_open(path, "pt") as file:
-                shapes = {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
-                found |= {name: file.get_tensor(name) for name, shape in shapes.items() if shape[:-1] == [rows]}
-    return [tensor for name, tensor in found.items() if name.endswith("lm_head.weight")] or list(found.values())
+    try:
+        checkpoint = Checkpoint(weight_files(job.config.model, job.config.revision))
+    except LoraFfnError:  # loading the model would say what is wrong
+        return []
+    keys = [key for key, shape in checkpoint.shapes.items() if shape[:-1] == (job.vocabulary.head,)]
+    return [checkpoint[key] for key in [key for key in keys if key.endswith("lm_head.weight")] or keys]
 
 
 def _declared_stops(job: Job) -> list[int]:

@@ -8,7 +8,8 @@ from pathlib import Path, PureWindowsPath
 
 import yaml
 
-from lora_ffn.runs.record import RunRecord, is_run, read_run
+from lora_ffn.errors import LoraFfnError
+from lora_ffn.runs.record import RunRecord, read_run
 from lora_ffn.terminal import printable
 
 CARD = "README.md"
@@ -16,10 +17,11 @@ CARD = "README.md"
 
 def has_unedited_card(folder: Path) -> bool:
     """Whether the run's README.md is as a run wrote it, and so holds nothing of the user's."""
-    if not ((folder / CARD).is_file() and is_run(folder)):
+    try:
+        text = (folder / CARD).read_text(encoding="utf-8")
+        return text in (_sealed(text.rpartition("\n<!--")[0]), _unsealed_card(read_run(folder)))
+    except (OSError, LoraFfnError, KeyError, TypeError, ValueError):  # a damaged record cannot vouch for its card
         return False
-    text = (folder / CARD).read_text(encoding="utf-8", errors="replace")
-    return text in (_sealed(text.rpartition("\n<!--")[0]), _unsealed_card(read_run(folder)))
 
 
 def model_card(record: RunRecord) -> str:

@@ -3,18 +3,15 @@
 import json
 import re
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from jinja2 import Environment
 from peft import PeftConfig
 from safetensors.torch import load, save
 from torch import Tensor
 
-from lora_ffn.errors import LoraFfnError
 from lora_ffn.runs.record import WEIGHTS
+from lora_ffn.storage import parse_json, reading
 
 # The JSON files of a run that libraries read, and the keys without which each is of no use.
 _JSON_KEYS: dict[str, tuple[str, ...]] = {
@@ -25,26 +22,6 @@ _JSON_KEYS: dict[str, tuple[str, ...]] = {
     "added_tokens.json": (),
     "vocab.json": (),
 }
-
-
-@contextmanager
-def reading(path: Path) -> Iterator[None]:
-    """Blame `path` for a failure in the block. Parsers raise every kind of exception on a damaged file."""
-    try:
-        yield
-    except Exception as error:
-        problem = "is missing" if not path.exists() else f"is damaged: {' '.join(str(error).split())[:200].rstrip('.')}"
-        raise LoraFfnError(f"{path} {problem}. Restore it from a copy or from a checkpoint.") from None
-
-
-def read_json(path: Path, *keys: str) -> dict[str, Any]:
-    with reading(path):
-        values = json.loads(path.read_bytes())
-        if not isinstance(values, dict):
-            raise ValueError("it holds no JSON object")
-        if missing := [key for key in keys if key not in values]:
-            raise ValueError(f'it has no "{missing[0]}"')
-        return values
 
 
 def weights_file(weights: dict[str, Tensor]) -> bytes:
@@ -63,8 +40,8 @@ def _crc(content: bytes) -> str:
     return f"{zlib.crc32(memoryview(content)[_header_end(content) :]):08x}"
 
 
-def check_adapter_files(folder: str | Path) -> None:
-    """Of any saved LoRA adapter."""
+def read_adapter_files(folder: str | Path) -> tuple[PeftConfig, dict[str, Tensor]]:
+    """The config and the weights of any saved adapter."""
     path = Path(folder, WEIGHTS)
     with reading(path):
         content = path.read_bytes()
@@ -74,23 +51,24 @@ def check_adapter_files(folder: str | Path) -> None:
             raise ValueError("its weights do not match their checksum")
         if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("its weights are missing or not finite")
-    path = Path(folder, "adapter_config.json")
-    if read_json(path, "peft_type")["peft_type"] == "LORA":  # other kinds are refused as such by whatever reads them
-        read_json(path, "r", "lora_alpha", "target_modules")
-    with reading(path):
+    with reading(path := Path(folder, "adapter_config.json")):
+        if parse_json(path, "peft_type")["peft_type"] == "LORA":  # other kinds are refused as such by the caller
+            parse_json(path, "r", "lora_alpha", "target_modules")
         config = PeftConfig.from_pretrained(str(folder))
         if config.peft_type == "LORA" and not config.rank_pattern:
             ranks = {len(tensor) for name, tensor in tensors.items() if name.endswith("lora_A.weight")}
             if not isinstance(config.lora_alpha, int | float) or any(rank % config.r for rank in ranks):
                 raise ValueError('its "r" or "lora_alpha" does not fit the weights')
+    return config, tensors
 
 
 def check_run_files(folder: str | Path) -> None:
     """Of a finished run or a checkpoint, whose run.json has been read."""
-    check_adapter_files(folder)
+    read_adapter_files(folder)
     for name, keys in _JSON_KEYS.items():
-        if Path(folder, name).exists() or name == "tokenizer_config.json":
-            read_json(Path(folder, name), *keys)
+        with reading(path := Path(folder, name)):
+            if path.exists() or name == "tokenizer_config.json":
+                parse_json(path, *keys)
     with reading(path := Path(folder, "chat_template.jinja")):  # without it, the run would be prompted in another form
         source = path.read_text(encoding="utf-8")
         if "{{" not in source:

@@ -1,16 +1,16 @@
 """run.json, the record in a run folder. docs/run-folder.md describes the format."""
 
-import json
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.config.history import in_effect
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.storage import parse_json, reading, write_json
 
 FORMAT_VERSION = 1
 RECORD = "run.json"
@@ -18,6 +18,15 @@ WEIGHTS = "adapter_model.safetensors"
 LOG = "metrics.jsonl"
 CURVE = "loss.png"
 CHECKPOINTS = "checkpoints"
+# What every command relies on in a record's mappings. The card and the result check the rest as they read it.
+_REQUIRED: dict[str, dict[str, Any]] = {
+    "settings": {"model": str, "dtype": str},
+    "format": {"system": str | None},
+    "base": {"name": str, "revision": str | None, "fingerprint": str | None},
+    "adapter": {"trainable": int},
+    "versions": {"lora-ffn": str},
+    "results": {"kept_step": int},
+}
 
 
 @dataclass(frozen=True)
@@ -44,51 +53,8 @@ class RunRecord:
     """The absolute paths of the files that the tokens came from. The oldest runs list none."""
     format_version: int = FORMAT_VERSION
 
-    def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, ensure_ascii=False) + "\n"
-
-
-class _Settings(TypedDict):
-    model: str
-    dtype: str
-
-
-class _Base(TypedDict):
-    name: str
-    revision: str | None
-    fingerprint: str | None
-
-
-class _Adapter(TypedDict):
-    rank: int
-    alpha: float
-    matrices: list[str]
-    trainable: int
-    formula: str
-    formula_with_numbers: str
-
-
-class _Results(TypedDict):
-    kept_step: int
-    eval_loss_before: float | None
-    eval_loss: float | None
-    stopped_early: bool
-    seconds: float
-    tokens_per_second: float
-    peak_memory: int
-
-
-_Versions = TypedDict("_Versions", {"lora-ffn": str})
-
-
-class _Required(TypedDict):
-    """What the commands rely on inside a record's mappings."""
-
-    settings: _Settings
-    base: _Base
-    adapter: _Adapter
-    versions: _Versions
-    results: NotRequired[_Results]
+    def write(self, folder: Path) -> None:
+        write_json(folder / RECORD, asdict(self))
 
 
 def is_run(folder: str | Path) -> bool:
@@ -101,30 +67,22 @@ def read_run(folder: str | Path) -> RunRecord:
     path = Path(folder) / RECORD
     if not is_run(folder):
         raise LoraFfnError(f"{folder} is not a run folder: it has no {RECORD}. Name the --output of a training run.")
-    try:
-        values = json.loads(path.read_bytes())
+    with reading(path):
+        values = parse_json(path, "format_version")
         if (version := values["format_version"]) <= FORMAT_VERSION:
             return _record(values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
-    except (OSError, ValueError, KeyError, TypeError, RecursionError, LoraFfnError) as error:
-        problem = f"{type(error).__name__}: {error}"
-    else:
-        raise LoraFfnError(
-            f"{path} has format version {version}, and this lora_ffn reads up to {FORMAT_VERSION}. Upgrade lora_ffn."
-        )
-    raise LoraFfnError(f"Cannot read {path} ({problem}). Restore it from a copy or from a checkpoint.")
+    raise LoraFfnError(
+        f"{path} has format version {version}, and this lora_ffn reads up to {FORMAT_VERSION}. Upgrade lora_ffn."
+    )
 
 
 def _record(values: dict[str, Any]) -> RunRecord:
     record = TypeAdapter(RunRecord).validate_python(values)
-    TypeAdapter(_Required).validate_python(
-        {name: value for name, value in values.items() if value or name != "results"}, strict=True
-    )
+    for name, kinds in _REQUIRED.items():
+        for key, kind in kinds.items() if record.results or name != "results" else ():
+            if not isinstance(values[name].get(key, NotImplemented), kind):
+                raise ValueError(f'"{name}" has no valid "{key}"')
     settings, format_ = in_effect(TrainConfig, record.settings), in_effect(FormatOptions, record.format)
     TrainConfig(**settings)
     FormatOptions(**format_)
-    if not record.format:
-        raise ValueError('"format" is empty')
     return replace(record, settings=record.settings | settings, format=format_)

@@ -58,16 +58,16 @@ def compare(
             check_replies([variants[0].test.conversation(row) for row in range(len(variants[0].test))])
         record = describe(config, variants, list(named), first_seed, earlier)
         display = Display(quiet or not world.is_main)
-        progress = Progress(display, folder, variants, first_seed, config.all_seeds, world.size)
+        study = Study(folder, config, first_seed, list(named.values()))
+        progress = Progress(display, study, variants, world.size)
         progress.plan(list(named))
 
         world.from_main(partial(begin_study, folder, config, variants, record))
         if not all(world.gather((folder / STUDY).exists())):
             raise LoraFfnError(f"Not every process can see {folder}. Put --output on a file system that they share.")
-        study = Study(folder, config, first_seed, list(named.values()))
-        rates = run_trials(study, variants, given.model, progress)
+        lrs = run_trials(study, variants, given.model, progress)
         in_memory = given.rows is not None or given.eval_rows is not None or not config.model
-        result = collect(study, variants, rates, next(iter(named)), in_memory)
+        result = collect(study, variants, lrs, next(iter(named)), in_memory)
         world.from_main(partial(write_study, result))
     for caveat in caveats(result) if world.is_main else ():
         logging.getLogger(__name__).warning(caveat)

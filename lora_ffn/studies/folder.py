@@ -1,7 +1,6 @@
 """The study folder: which one, who may write to it, and what must stay the same when a study is resumed."""
 
-import json
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,6 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from lora_ffn.config.base import flag
-from lora_ffn.config.history import OLDEST
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import RunOptions
 from lora_ffn.errors import LoraFfnError
@@ -18,10 +16,10 @@ from lora_ffn.outputs.folders import RUNS, FolderKind, claimed_output
 from lora_ffn.outputs.inputs import check_inputs_survive
 from lora_ffn.runs.cards import CARD, has_unedited_card
 from lora_ffn.runs.record import RECORD, RunRecord, is_run, read_run
-from lora_ffn.storage import atomic_write, remove
+from lora_ffn.storage import atomic_write, parse_json, reading, remove, write_json
 from lora_ffn.studies.trials import TRIAL, TRIALS
 from lora_ffn.studies.variants import Variant, fingerprint_of_test_rows
-from lora_ffn.training.resume import FILES, MAY_CHANGE
+from lora_ffn.training.resume import FILES, MAY_CHANGE, by_flag, differences
 
 FORMAT_VERSION = 2
 STUDY = "study.json"
@@ -65,19 +63,17 @@ def describe(
     for variant in variants:
         options = variant.job.config.model_dump(mode="json", exclude={*MAY_CHANGE, *FILES, "lr"})
         options |= {"metrics": metrics, "extract": config.extract, "max_new_tokens": config.max_new_tokens}
-        described[variant.name] = {flag(name): value for name, value in options.items()} | {
+        described[variant.name] = by_flag(options) | {
             "the data's fingerprint": variant.job.data.fingerprint,
             "the number of choosing rows": len(variant.validation),
             "the number of scoring rows": len(variant.test),
         }
     _check_paired(variants, metrics[0])
     for name, then in earlier.variants.items() if earlier else ():
-        now = described.get(name, then)
-        then = now | {flag(option): value for option, value in OLDEST.items()} | then
-        if changes := [f"{key} was {then[key]!r} and is now {now[key]!r}" for key in now if now[key] != then[key]]:
+        if changes := differences(then, described.get(name, then)):
             raise LoraFfnError(
                 f'Cannot resume the study: for "{name}", {"; ".join(changes)}. A study may gain strategies, ranks, '
-                "variants, rates and seeds. For any other change, start a new one in another --output."
+                "variants, lrs and seeds. For any other change, start a new one in another --output."
             )
     record = earlier or StudyRecord(first_seed, {})
     settings = config.model_dump(mode="json", exclude=set(RunOptions.model_fields))
@@ -93,7 +89,7 @@ def begin_study(folder: Path, config: StudyConfig, variants: list[Variant], reco
     if config.overwrite:
         _clear(folder)
     with atomic_write(folder) as stage:
-        (stage / STUDY).write_text(json.dumps(asdict(record), indent=2), encoding="utf-8")
+        write_json(stage / STUDY, asdict(record))
 
 
 def check_same_base(folder: Path, record: RunRecord) -> None:
@@ -125,7 +121,7 @@ def _check_paired(variants: list[Variant], metric: str) -> None:
 
 def _clear(folder: Path) -> None:
     """Remove a study's results and trials, but for the cards that the user has edited."""
-    edited = {card.parent for card in folder.glob(f"{TRIALS}/*/{CARD}") if not _is_disposable(card)}
+    edited = {card.parent for card in folder.glob(f"{TRIALS}/*/{CARD}") if not has_unedited_card(card.parent)}
     for path in [*(folder / name for name in _PRODUCTS if name != TRIALS), *folder.glob(f"{TRIALS}/*")]:
         if path not in edited:
             remove(path)
@@ -135,22 +131,14 @@ def _clear(folder: Path) -> None:
             remove(entry)
 
 
-def _is_disposable(card: Path) -> bool:
-    with suppress(LoraFfnError):  # a damaged record cannot vouch for its card
-        return has_unedited_card(card.parent)
-    return False
-
-
 def read_study(folder: Path) -> StudyRecord | None:
     if not (folder / STUDY).exists():
         return None
-    try:
-        stored = json.loads((folder / STUDY).read_bytes())
-        if (version := stored["format_version"]) != FORMAT_VERSION:
-            raise LoraFfnError(
-                f"{folder} has study format {version}, and this lora_ffn reads format {FORMAT_VERSION}. "
-                "Resume it with the lora_ffn that wrote it, or start a new study."
-            )
-        return TypeAdapter(StudyRecord).validate_python(stored)
-    except (ValueError, TypeError, KeyError) as error:
-        raise LoraFfnError(f"Cannot read {folder / STUDY} ({error}). Restore it, or pass --overwrite.") from None
+    with reading(folder / STUDY, "Restore it, or pass --overwrite."):
+        stored = parse_json(folder / STUDY, "format_version")
+        if (version := stored["format_version"]) == FORMAT_VERSION:
+            return TypeAdapter(StudyRecord).validate_python(stored)
+    raise LoraFfnError(
+        f"{folder} has study format {version}, and this lora_ffn reads format {FORMAT_VERSION}. "
+        "Resume it with the lora_ffn that wrote it, or start a new study."
+    )

@@ -45,6 +45,6 @@ def draw_study(result: StudyResult, path: Path) -> None:
     curves.locator_params(axis="x", integer=True)
     for axes in (quality, gaps, curves):
         axes.grid(alpha=0.25)
-    labels = [f"{variant.name}, rate {variant.lr:g}" for variant in variants]
+    labels = [f"{variant.name}, lr {variant.lr:g}" for variant in variants]
     figure.legend(handles, labels, loc="outside lower center", ncols=min(5, len(variants)), frameon=False)
     figure.savefig(path, dpi=130)

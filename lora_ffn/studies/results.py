@@ -69,9 +69,9 @@ class StudyResult:
 
 
 def collect(
-    study: Study, variants: list[Variant], rates: dict[str, float | None], metric: str, in_memory: bool
+    study: Study, variants: list[Variant], lrs: dict[str, float | None], metric: str, in_memory: bool
 ) -> StudyResult:
-    results = [_variant_result(study, variant, rates[variant.name], in_memory) for variant in variants]
+    results = [_variant_result(study, variant, lrs[variant.name], in_memory) for variant in variants]
     scores = {v.name: np.array([trial.row_scores[metric] for trial in v.scored]) for v in results if v.scores}
     if not scores:
         raise LoraFfnError("Every variant diverged. Add lower --lrs, with --resume.")
@@ -106,7 +106,7 @@ def caveats(result: StudyResult) -> list[str]:
     tried = {variant.name: {trial.lr for trial in variant.trials} for variant in result.variants}
     for edge, end, further in (("highest", max, "higher"), ("lowest", min, "lower")):
         if names := [v.name for v in result.variants if len(tried[v.name]) > 1 and v.lr == end(tried[v.name])]:
-            notes.append(f"The {edge} rate won for {', '.join(names)}, so a {further} one may do better.")
+            notes.append(f"The {edge} lr won for {', '.join(names)}, so a {further} one may do better.")
     return notes + _unsteady(result)
 
 
@@ -115,7 +115,7 @@ def _unsteady(result: StudyResult) -> list[str]:
     losses = {v.name: [trial.scores["loss"] for trial in v.scored] for v in result.variants if v.scores}
     return [
         f"The loss of {name} runs from {min(own):.3g} to {max(own):.3g} over the seeds, which widens every interval. "
-        "Its rate may be too high: --resume with lower --lrs, or without it."
+        "Its lr may be too high: --resume with lower --lrs, or without it."
         for name, own in losses.items()
         if _is_unsteady(own, [other for key, other in losses.items() if key != name])
     ]
@@ -128,7 +128,7 @@ def _is_unsteady(own: list[float], others: list[list[float]]) -> bool:
 
 def _variant_result(study: Study, variant: Variant, lr: float | None, in_memory: bool) -> VariantResult:
     seeds, plan = study.config.all_seeds, variant.job.plan
-    ran = [(rate, study.first_seed) for rate in variant.lrs] + [(lr, seed) for seed in seeds if lr]
+    ran = [(tried, study.first_seed) for tried in variant.lrs] + [(lr, seed) for seed in seeds if lr]
     trials = {key: read_trial(study.folder, variant.name, *key) for key in ran}
     scored = [trials[lr, seed] for seed in seeds if lr and trials[lr, seed].status == "finished"]
     metrics = scored[0].scores if len(scored) == len(seeds) else {}

@@ -49,24 +49,23 @@ def run_trials(study: Study, variants: list[Variant], loaded: Any, progress: Pro
             bases[key] = load_base(job) if loaded is None else loaded
         return bases[key]
 
-    seeds = dict.fromkeys([study.first_seed, *study.config.all_seeds])
-    waiting = [(variant, seed) for seed in seeds for variant in variants]
-    rates: dict[str, float | None] = {}
+    waiting = [(variant, seed) for seed in study.seeds for variant in variants]
+    lrs: dict[str, float | None] = {}
     while waiting:
         for variant, seed in waiting:
-            if seed != study.first_seed and variant.name not in rates:
+            if seed != study.first_seed and variant.name not in lrs:
                 continue
             with suppress(Timeout), Trials(study, variant, seed, base_for, progress).claimed() as trials:
                 if seed == study.first_seed:
                     ranked = search.rank(variant.lrs, variant.job.schedule.steps, trials.validation_loss)
-                    rates[variant.name] = next(filter(trials.finishes, ranked), None)
-                elif lr := rates[variant.name]:
+                    lrs[variant.name] = next(filter(trials.finishes, ranked), None)
+                elif lr := lrs[variant.name]:
                     trials.finishes(lr)
                 waiting = [task for task in waiting if (task[0].name, task[1]) != (variant.name, seed)]
                 break
         else:
             time.sleep(SECONDS_BETWEEN_TRIES)
-    return rates
+    return lrs
 
 
 class Trials:

@@ -11,23 +11,23 @@ from collections.abc import Callable, Sequence
 REACH = 0.1  # at the second cut, a higher rate that trails by less than this share goes on too
 
 
-def rungs(rates: int, steps: int) -> list[tuple[int, int]]:
-    """(step, rates kept): first half, but at least two, and then one."""
-    half = max(2, math.ceil(rates / 2))
-    cuts = [(1, half)] * (rates > half) + [(2, 1)] * (rates > 1)
+def rungs(count: int, steps: int) -> list[tuple[int, int]]:
+    """For `count` lrs, each cut's (step, number kept): first half, but at least two, and then one."""
+    half = max(2, math.ceil(count / 2))
+    cuts = [(1, half)] * (count > half) + [(2, 1)] * (count > 1)
     return [(math.ceil(steps * thirds / 3), kept) for thirds, kept in cuts]
 
 
-def extra_steps(rates: int, steps: int) -> int:
+def extra_steps(count: int, steps: int) -> int:
     """The steps that the losers cost, unless one is within reach."""
     total = 0
-    for step, kept in rungs(rates, steps):
-        total, rates = total + (rates - kept) * step, kept
+    for step, kept in rungs(count, steps):
+        total, count = total + (count - kept) * step, kept
     return total
 
 
 def rank(lrs: Sequence[float], steps: int, loss_at: Callable[[float, int], float]) -> list[float]:
-    """The rates, best first. `loss_at(lr, step)` trains that far, and is infinite for a trial that diverged."""
+    """The `lrs`, best first. `loss_at(lr, step)` trains that far, and is infinite for a trial that diverged."""
     ranked, alive = list(lrs), len(lrs)
     for step, kept in rungs(len(lrs), steps):
         losses = {lr: loss_at(lr, step) for lr in ranked[:alive]}

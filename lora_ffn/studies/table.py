@@ -7,6 +7,7 @@ from lora_ffn.engine.memory import BYTES_PER_PARAMETER
 from lora_ffn.studies.results import StudyResult, VariantResult
 from lora_ffn.studies.trials import trial_folder
 from lora_ffn.studies.verdict import Difference
+from lora_ffn.terminal import byte_size
 
 
 def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
@@ -35,12 +36,11 @@ def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
         for variant in result.variants
         for trial in variant.trials
     ]
-    trials = [trial for variant in result.variants for trial in variant.trials]
     # A user's metric may be called "rank" too.
     columns = {name: f"{name}_score" if name in rows[0] else name for name in result.recommended.scores}
     return [
         row | {column: trial.scores.get(name) for name, column in columns.items()}
-        for row, trial in zip(rows, trials, strict=True)
+        for row, trial in zip(rows, result.trials, strict=True)
     ]
 
 
@@ -70,14 +70,12 @@ def variant_rows(result: StudyResult) -> list[dict[str, str]]:
             "Variant": variant.name,
             "Formula": variant.formula,
             "Trainable": f"{variant.trainable:,}",
-            "Rate": f"{variant.lr:g}" if variant.lr else "",
+            "lr": f"{variant.lr:g}" if variant.lr else "",
             **{name: f"{variant.scores[name]:.4g}" if variant.scores else "" for name in result.recommended.scores},
             f"Against the best ({100 * result.confidence:g}%)": gap(variant),
             "Time": f"{mean(trial.train_seconds for trial in variant.scored):,.1f} s" if variant.scored else "",
-            "Adapter memory": f"{variant.trainable * BYTES_PER_PARAMETER / 2**20:,.2f} MiB",
-            "Peak memory": f"{max(t.peak_memory or 0 for t in variant.scored) / 2**30:.1f} GiB"
-            if variant.scored
-            else "",
+            "Adapter memory": byte_size(variant.trainable * BYTES_PER_PARAMETER),
+            "Peak memory": byte_size(max(t.peak_memory or 0 for t in variant.scored)) if variant.scored else "",
         }
         for variant in result.variants
     ]

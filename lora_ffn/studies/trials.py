@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from lora_ffn.config.study import StudyConfig
-from lora_ffn.errors import LoraFfnError
 from lora_ffn.evaluation.score import Metric
 from lora_ffn.generation.samples import Answer
 from lora_ffn.runs.log import Step
-from lora_ffn.storage import atomic_write
+from lora_ffn.storage import atomic_write, reading
 
 TRIALS = "trials"
 TRIAL = "trial.json"
@@ -60,10 +59,8 @@ def folder_name(variant: str) -> str:
 
 def read_trial(study: Path, variant: str, lr: float, seed: int) -> Trial:
     path = trial_folder(study, variant, lr, seed) / TRIAL
-    try:
+    with reading(path, "Delete its folder, and --resume runs that trial again."):
         return _AS_JSON.validate_json(path.read_bytes()) if path.exists() else Trial(variant, lr, seed)
-    except ValidationError:
-        raise LoraFfnError(f"{path} is damaged. Delete its folder, and --resume runs that trial again.") from None
 
 
 def write_trial(study: Path, trial: Trial) -> None:
@@ -79,3 +76,7 @@ class Study:
     config: StudyConfig
     first_seed: int
     metrics: Sequence[Metric]
+
+    @property
+    def seeds(self) -> list[int]:
+        return list(dict.fromkeys([self.first_seed, *self.config.all_seeds]))

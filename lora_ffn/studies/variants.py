@@ -110,16 +110,16 @@ def _changed(base: TrainConfig, changes: dict[str, Any], given: Given) -> TrainC
     return config.replace(alpha=base.alpha * (config.rank / base.rank) ** (0.5 if config.rslora else 1))
 
 
-def _held_out(job: Job, choose_rows: int, score_rows: int, seed: int) -> tuple[Corpus, Corpus]:
-    """The rows that choose and the rows that score, with no prompt among both."""
+def _held_out(job: Job, validation_rows: int, test_rows: int, seed: int) -> tuple[Corpus, Corpus]:
+    """The validation rows and the test rows, with no prompt among both."""
     if held_out := job.data.held_out:
-        test, validation = held_out.split(0.5, seed, choose_rows)
-        if len(test) > score_rows:
-            _, test = test.split(score_rows / len(test), seed)
+        test, validation = held_out.split(0.5, seed, validation_rows)
+        if len(test) > test_rows:
+            _, test = test.split(test_rows / len(test), seed)
         if validation and test:
             return validation, test
     raise LoraFfnError(
-        "A study needs held-out rows with at least two different prompts: some choose the rates and the others score. "
+        "A study needs held-out rows with at least two different prompts, one for validation and one to test on. "
         "Pass --eval-data, or raise --eval-fraction."
     )
 

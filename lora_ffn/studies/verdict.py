@@ -66,7 +66,7 @@ def judge(
         trailing = f"; {_listed(np.array(names)[behind].tolist())} measurably behind" if behind.any() else ""
         sentence = (
             f"The evidence is too thin to tell which adapter is the cheapest {within} {sure}: "
-            f"{best}{trailing}; add seeds or scoring rows."
+            f"{best}{trailing}; add seeds or test rows."
         )
     else:
         wins = bool((np.delete(lead.low[pick], pick) > 0).all())

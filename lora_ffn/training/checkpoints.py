@@ -10,10 +10,9 @@ from safetensors.torch import load, save
 
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.optimizers.state import OptimizerState
-from lora_ffn.runs.integrity import read_json
 from lora_ffn.runs.log import Step, best_step, parse_log
 from lora_ffn.runs.record import CHECKPOINTS, LOG, WEIGHTS, RunRecord
-from lora_ffn.storage import atomic_write, clear_scratch, remove, writing
+from lora_ffn.storage import atomic_write, clear_scratch, parse_json, reading, remove, writing
 from lora_ffn.training.folder import write_adapter
 from lora_ffn.training.job import Job
 from lora_ffn.training.loop import Trainer, TrainerState
@@ -48,13 +47,11 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
 
 
 def read_checkpoint(path: Path) -> TrainerState:
-    try:
-        stored = read_json(path / CHECKSUMS)
+    with reading(path, "It cannot be used."):
+        stored = parse_json(path / CHECKSUMS)
         if changed := [name for name, checksum in _checksums(path).items() if stored.get(name) != checksum]:
             raise ValueError(f"{changed[0]} does not match its checksum")
-    except (FileNotFoundError, ValueError, LoraFfnError) as error:
-        raise LoraFfnError(f"The checkpoint {path} is damaged: {str(error).rstrip('.')}.") from None
-    values = read_json(path / STATE)
+    values = parse_json(path / STATE)
     # Read whole, not mapped, so that the files can be removed while the tensors live.
     return TrainerState(
         adapter=load((path / WEIGHTS).read_bytes()),
@@ -82,7 +79,7 @@ def newest_checkpoint(folder: Path) -> TrainerState | None:
         return state
     if problems:
         raise LoraFfnError(
-            f"{next(iter(problems.values()))} No other one is usable. Restore it from a copy, "
+            f"{next(iter(problems.values()))} Nor can any other checkpoint. Restore it from a copy, "
             "or pass --overwrite in place of --resume to start again."
         )
     return None

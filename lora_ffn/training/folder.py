@@ -54,10 +54,9 @@ def begin_run(folder: Path, record: RunRecord, log: list[Step]) -> None:
     if not log:
         remove(folder / CHECKPOINTS)
         remove(folder / TENSORBOARD)
-    # run.json comes first: it is what marks the other files as a run's own.
-    for name, text in [(RECORD, record.to_json()), (LOG, format_log(log))]:
-        with atomic_write(folder) as stage:
-            (stage / name).write_text(text, encoding="utf-8")
+    with atomic_write(folder, last=LOG) as stage:  # run.json comes first: it marks the other files as a run's own
+        record.write(stage)
+        (stage / LOG).write_text(format_log(log), encoding="utf-8")
     for name in PRODUCTS:
         remove(folder / name)
 
@@ -79,7 +78,7 @@ def write_adapter(
     peft_config.save_pretrained(folder)
     (folder / WEIGHTS).write_bytes(weights_file(weights))
     write_tokenizer(folder, job.data.tokenizer, record.stop_ids, record.base["name"], record.base["revision"])
-    (folder / RECORD).write_text(record.to_json(), encoding="utf-8")
+    record.write(folder)
     (folder / LOG).write_text(format_log(log), encoding="utf-8")
 
 

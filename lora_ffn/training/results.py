@@ -1,13 +1,15 @@
 """What a run hands back."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from lora_ffn.model.hardware import peak_memory
-from lora_ffn.runs.integrity import reading
 from lora_ffn.runs.log import Step, parse_log
-from lora_ffn.runs.record import LOG, read_run
+from lora_ffn.runs.record import LOG, RECORD, read_run
+from lora_ffn.storage import reading
 from lora_ffn.training.loop import Trainer
 
 
@@ -42,12 +44,13 @@ class RunResult:
 def read_result(folder: Path) -> RunResult:
     """The result of a finished run. Samples quote the data, so they are not stored."""
     record = read_run(folder)
-    stored = {entry.name: record.results[entry.name] for entry in fields(RunResult) if entry.name in record.results}
     with reading(folder / LOG):
         steps = parse_log((folder / LOG).read_bytes())
-        if len(steps) < stored["kept_step"]:
+        if len(steps) < record.results["kept_step"]:
             raise ValueError("it lacks steps")
-    return RunResult(folder, steps, record.adapter["trainable"], **stored)
+    with reading(folder / RECORD):
+        facts = {"output": folder, "steps": steps, "trainable": record.adapter["trainable"]}
+        return TypeAdapter(RunResult).validate_python(record.results | facts)
 
 
 def summarize(trainer: Trainer, kept_step: int, eval_loss_before: float | None, demo: bool = False) -> dict[str, Any]:

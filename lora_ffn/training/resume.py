@@ -46,9 +46,14 @@ def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
 
 
 def _changed_settings(now: dict[str, Any], then: dict[str, Any], ignored: tuple[str, ...]) -> list[str]:
-    then = now | OLDEST | then
-    return [
-        f"{flag(name)} was {then[name]!r} and is now {value!r}"
-        for name, value in now.items()
-        if name not in ignored and value != then[name]
-    ]
+    return differences(by_flag(then), by_flag({name: value for name, value in now.items() if name not in ignored}))
+
+
+def by_flag(options: dict[str, Any]) -> dict[str, Any]:
+    return {flag(name): value for name, value in options.items()}
+
+
+def differences(then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Between options `by_flag`. One that is newer than `then` had its oldest value."""
+    then = now | by_flag(OLDEST) | then
+    return [f"{key} was {then[key]!r} and is now {now[key]!r}" for key in now if now[key] != then[key]]

@@ -154,6 +154,6 @@ def test_a_moved_base_and_an_unfinished_run_are_explained(make_run, tmp_path):
     assert_same_logits(merge(run, tmp_path / "merged", model=tmp_path / "moved").output, tuned)
     (run / "adapter_model.safetensors").unlink()
     (run / "adapter_config.json").unlink()
-    (run / "run.json").write_text(replace(read_run(run), results={}).to_json(), encoding="utf-8")
+    replace(read_run(run), results={}).write(run)
     with pytest.raises(LoraFfnError, match="has not finished"):
         merge(run, tmp_path / "other")

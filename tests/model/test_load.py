@@ -194,3 +194,11 @@ def test_free_memory_keeps_to_a_containers_limit_and_counts_its_file_cache(limit
     monkeypatch.setattr(hardware, "CGROUP", tmp_path)
     monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: Mock(available=5000))
     assert hardware.free_memory("cpu") == free
+
+
+def test_added_tokens_alone_are_no_tokenizer(tmp_path):
+    FAMILIES["qwen2"]().config.save_pretrained(tmp_path)
+    added = {str(number): {"content": f"<tool{number}>", "special": False} for number in range(1, 6)}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    with pytest.raises(LoraFfnError, match="no tokenizer files"):
+        load_tokenizer(ModelOptions(model=tmp_path))

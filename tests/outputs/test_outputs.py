@@ -13,6 +13,7 @@ from lora_ffn import LoraFfnError, compare, evaluate, export, finetune, generate
 from lora_ffn.cli import main
 from lora_ffn.generation import generate as generating
 from lora_ffn.runs.record import read_run
+from lora_ffn.training.results import read_result
 from tests.training.support import files_of, sums
 
 TRAINING = {"max_steps": 1, "samples": 0, "quiet": True, "dtype": "float32", "save_every": 1}
@@ -57,7 +58,7 @@ def test_the_data_is_never_the_output_however_it_is_named(home, tmp_path, monkey
 def test_what_the_run_was_trained_on_is_safe_from_any_folder(home, copy, name, age, monkeypatch):
     monkeypatch.chdir(copy.parent)
     if age == "old":
-        (copy / "run.json").write_text(replace(read_run(copy), inputs=[]).to_json(), encoding="utf-8")
+        replace(read_run(copy), inputs=[]).write(copy)
     with pytest.raises(LoraFfnError, match="trained on"):
         evaluate(copy, data=home / "other.jsonl", metrics="bleu", predictions=home / name, overwrite=True)
 
@@ -181,3 +182,11 @@ def test_terminal_codes_in_prompts_and_replies_are_spelt_out(home, monkeypatch, 
     monkeypatch.setattr("sys.stdin", io.StringIO("Hi\n"))
     main(["chat", str(home / "run")])
     assert capsys.readouterr().out == shown + "\n"
+
+
+def test_a_record_that_gives_no_card_or_no_result_is_named(copy, tmp_path):
+    record = read_run(copy)
+    replace(record, results=record.results | {"eval_loss": "low"}).write(copy)
+    for use in (lambda: export(copy, output=tmp_path / "out", model="someone/tiny"), lambda: read_result(copy)):
+        with pytest.raises(LoraFfnError, match=r"run\.json is damaged"):
+            use()

@@ -13,7 +13,7 @@ from lora_ffn.runs.record import read_run
 @pytest.mark.parametrize("option", ["resume", "overwrite"])
 def test_an_edited_card_is_kept(train, unbroken, tmp_path, option):
     folder = shutil.copytree(unbroken, tmp_path / "run")
-    (folder / "run.json").write_text(replace(read_run(folder), results={}).to_json(), encoding="utf-8")
+    replace(read_run(folder), results={}).write(folder)
     edited = (folder / "README.md").read_text(encoding="utf-8").replace("## Use it", "My notes.\n\n## Use it")
     (folder / "README.md").write_text(edited, encoding="utf-8")
     train(**{option: True})

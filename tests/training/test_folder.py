@@ -95,5 +95,5 @@ def test_a_newer_or_unreadable_record_is_refused(unbroken, tmp_path):
     with pytest.raises(LoraFfnError, match="Upgrade"):
         read_run(tmp_path)
     path.write_text("{")
-    with pytest.raises(LoraFfnError, match="Cannot read"):
+    with pytest.raises(LoraFfnError, match=r"run\.json is damaged"):
         read_run(tmp_path)

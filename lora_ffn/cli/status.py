@@ -1,0 +1,21 @@
+"""A status line while replies are generated or scored."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+
+
+@contextmanager
+def status_line() -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal's standard error. It starts at the first report, once loading has had its say."""
+    status = Console(stderr=True).status("")
+
+    def report(line: str) -> None:
+        status.update(line)
+        status.start()
+
+    try:
+        yield report
+    finally:
+        status.stop()
