@@ -201,4 +201,4 @@ def test_added_tokens_alone_are_no_tokenizer(tmp_path):
     added = {str(number): {"content": f"<tool{number}>", "special": False} for number in range(1, 6)}
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
     with pytest.raises(LoraFfnError, match="no tokenizer files"):
-        load_tokenizer(ModelOptions(model=tmp_path))
+        load.load_tokenizer(ModelOptions(model=tmp_path))
