@@ -47,7 +47,7 @@ def save_checkpoint(folder: Path, job: Job, trainer: Trainer, record: RunRecord,
 
 
 def read_checkpoint(path: Path) -> TrainerState:
-    with reading(path, "It cannot be used."):
+    with reading(path, "The checkpoint is passed over."):
         stored = parse_json(path / CHECKSUMS)
         if changed := [name for name, checksum in _checksums(path).items() if stored.get(name) != checksum]:
             raise ValueError(f"{changed[0]} does not match its checksum")
@@ -79,7 +79,7 @@ def newest_checkpoint(folder: Path) -> TrainerState | None:
         return state
     if problems:
         raise LoraFfnError(
-            f"{next(iter(problems.values()))} Nor can any other checkpoint. Restore it from a copy, "
+            f"{next(iter(problems.values()))} No other one is usable. Restore it from a copy, "
             "or pass --overwrite in place of --resume to start again."
         )
     return None
