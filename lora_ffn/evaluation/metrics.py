@@ -10,6 +10,7 @@ from scipy import stats
 
 Interval = tuple[float, float]
 CONFIDENCE = 0.95
+ANY, SHARE = (-np.inf, np.inf), (0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -18,29 +19,29 @@ class Estimate:
 
     value: float
     values: np.ndarray
-    is_share: bool = False
-    """The total is a share of right answers."""
+    limits: Interval = ANY
+    """What the total can be. No interval goes beyond it."""
 
     def interval(self) -> Interval | None:
         """The 95% confidence interval, or None for a single unit."""
         count = len(self.values)
         # A t interval has no width where every answer is right, or every one wrong.
-        if self.is_share and count > 1 and np.allclose(self.values * (1 - self.values), 0):
+        if self.limits == SHARE and count > 1 and np.allclose(self.values * (1 - self.values), 0):
             low, high = stats.binomtest(round(self.value * count), count).proportion_ci(CONFIDENCE, "wilson")
             return float(low), float(high)
-        bounds = _t_interval(self.values)
-        return (max(bounds[0], 0), min(bounds[1], 1)) if bounds and self.is_share else bounds
+        return _t_interval(self.values, self.limits)
 
     def gain_over(self, other: "Estimate") -> Interval | None:
         """The 95% interval of this total less another's on the same rows, paired."""
-        return _t_interval(self.values - other.values)
+        span = self.limits[1] - self.limits[0]
+        return _t_interval(self.values - other.values, (-span, span))
 
 
-def _t_interval(values: np.ndarray) -> Interval | None:
+def _t_interval(values: np.ndarray, limits: Interval) -> Interval | None:
     if len(values) < 2:
         return None
     half = stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values)
-    return float(values.mean() - half), float(values.mean() + half)
+    return max(float(values.mean() - half), limits[0]), min(float(values.mean() + half), limits[1])
 
 
 def _ratio(sums: np.ndarray) -> float:
@@ -52,7 +53,7 @@ def estimate(
     units: Sequence[int],
     total: Callable[[np.ndarray], float] = _ratio,
     *,
-    is_share: bool = False,
+    limits: Interval = ANY,
 ) -> Estimate:
     """`total` of the summed `counts` [items, k], by default the first sum over the second. Item i is in `units[i]`."""
     labels, index = np.unique(units, return_inverse=True)
@@ -61,7 +62,7 @@ def estimate(
     whole = sums.sum(axis=0)
     value = float(total(whole))
     without = np.array([total(whole - unit) for unit in sums] if len(sums) > 1 else [value])
-    return Estimate(value, value + (len(sums) - 1) * (without.mean() - without), is_share)
+    return Estimate(value, value + (len(sums) - 1) * (without.mean() - without), limits)
 
 
 def overlap(
@@ -70,4 +71,6 @@ def overlap(
     """Corpus "bleu" or "chrf" with sacrebleu's default settings, from 0 to 100."""
     metric = BLEU(force=True) if name == "bleu" else CHRF()
     counts = metric._extract_corpus_statistics(predictions, list(zip_longest(*references)))
-    return estimate(counts, units, lambda sums: metric._compute_score_from_stats(sums.astype(int).tolist()).score)
+    return estimate(
+        counts, units, lambda sums: metric._compute_score_from_stats(sums.astype(int).tolist()).score, limits=(0, 100)
+    )

@@ -22,7 +22,7 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
 from lora_ffn.evaluation.answers import answer_pattern, answer_reader, extracted, written_calls
-from lora_ffn.evaluation.metrics import Estimate, estimate, overlap
+from lora_ffn.evaluation.metrics import ANY, SHARE, Estimate, estimate, overlap
 from lora_ffn.generation.decode import Progress, complete, reply_text, unreported, was_cut_off
 
 Metric = str | Callable[[str, list[str]], float]
@@ -138,7 +138,7 @@ def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], pro
         owners += [unit for _, unit in part]
     if not all(math.isfinite(loss) for loss, _ in counts):
         raise LoraFfnError("The loss is not finite. If the model runs in float16, pass --dtype float32 or bfloat16.")
-    return estimate(counts, owners)
+    return estimate(counts, owners, limits=(0, math.inf))
 
 
 def _asked(conversation: Conversation) -> str:
@@ -229,7 +229,9 @@ def _score_replies(
         else:
             tallies[name] = overlap(name, texts, references, units)
             continue
-        tallies[name] = estimate([(value, 1) for value in each[name]], units, is_share=metric == "exact_match")
+        tallies[name] = estimate(
+            [(value, 1) for value in each[name]], units, limits=SHARE if metric == "exact_match" else ANY
+        )
     cut = [was_cut_off(model, *pair, limit) for pair in zip(prompts, replies, strict=True)]
     predictions = [
         Prediction(task.prompt, written[i], task.references, cut[i], {n: each[n][i] for n in each})

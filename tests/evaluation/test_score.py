@@ -143,7 +143,7 @@ def test_intervals_equal_the_textbook_ones():
     assert second.gain_over(first) == pytest.approx(tuple(stats.ttest_rel(after, before).confidence_interval()))
     copies = estimate([(value, 1) for value in before] * 5, list(range(30)) * 5)
     assert copies.interval() == pytest.approx(first.interval()), "rows that share a prompt add no certainty"
-    assert estimate([(0, 1)] * 10, range(10), is_share=True).interval() == pytest.approx(
+    assert estimate([(0, 1)] * 10, range(10), limits=(0, 1)).interval() == pytest.approx(
         (0, 0.2775), abs=1e-4
     )  # Wilson
     assert estimate([(1, 1)], [0]).interval() is None
@@ -157,3 +157,9 @@ def test_csv_cells_are_never_formulas_and_lose_nothing(tmp_path_factory, text):
         (row,) = csv.DictReader(file)
     assert not row["text"].lstrip().startswith(tuple("=+-@"))
     assert (row["text"].removeprefix("'"), row["number"]) == (text, "-1.5")
+
+
+def test_no_interval_leaves_the_range_of_its_metric():
+    loss = estimate([(0.01, 1), (0.02, 1), (3, 1)], range(3), limits=(0, float("inf")))
+    tuned, base = (estimate([(x, 1) for x in right], range(3), limits=(0, 1)) for right in ([1, 1, 0], [0, 0, 0]))
+    assert loss.interval()[0] == 0 and tuned.gain_over(base)[1] == 1
