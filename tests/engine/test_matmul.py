@@ -3,19 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lora_ffn.engine.kernels import matmul as module
-from lora_ffn.engine.kernels.matmul import addmm, bmm
+from lora_ffn.engine.kernels.matmul import addmm, float32_bmm
 
 SIDES = st.sampled_from([1, 16, 64, 65, 96, 130])
-
-
-@pytest.fixture(scope="module", autouse=True, params=[1, 2, 3])
-def threads(request):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch, "get_num_threads", lambda: request.param)
-        patch.setattr(module, "prefers_onednn", lambda: False)
-        patch.setattr(module, "WORTH_SHARING", 0)
-        yield
 
 
 def matrix(*shape, transposed=False):
@@ -25,14 +15,16 @@ def matrix(*shape, transposed=False):
 
 
 @given(SIDES, SIDES, SIDES, st.booleans(), st.booleans(), st.booleans())
-def test_a_product_is_the_same_however_it_is_shared_out(rows, inner, columns, flip_left, flip_right, add):
+def test_a_product_is_the_same_whichever_kernel_takes_it(rows, inner, columns, flip_left, flip_right, add):
     left, right = matrix(rows, inner, transposed=flip_left), matrix(inner, columns, transposed=flip_right)
     onto = matrix(rows, columns) if add else None
     expected = left @ right + (onto if add else 0)
     assert torch.equal(addmm(onto, left, right), expected)
 
 
-@given(st.integers(1, 7), SIDES, SIDES, SIDES, st.booleans())
-def test_a_batch_is_the_same_however_it_is_shared_out(count, rows, inner, columns, flip):
-    left, right = matrix(count, rows, inner, transposed=flip), matrix(count, inner, columns, transposed=not flip)
-    assert torch.equal(bmm(left, right), left @ right)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_batch_is_not_rounded_to_its_factors_precision(dtype):
+    left, right = (matrix(*shape).mul(31).to(dtype) for shape in [(3, 65, 96), (3, 96, 64)])
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    assert torch.equal(float32_bmm(left, right), (left.double() @ right.double()).float())
+    assert torch.backends.mkldnn.matmul.fp32_precision == before

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, bmm
 
 from lora_ffn.engine.attention.stacks import Stack, Stacks
-from lora_ffn.engine.kernels.matmul import bmm, float32_bmm
+from lora_ffn.engine.kernels.matmul import float32_bmm
 from lora_ffn.engine.kernels.softcap import soft_cap_, times_slope_
 
 KEPT_SCORES = 2**21  # attention weights that a head keeps for the backward pass; the rest are recomputed

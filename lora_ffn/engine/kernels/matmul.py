@@ -1,6 +1,5 @@
 """Matrix products, each through the best kernel that PyTorch has for the hardware."""
 
-import math
 from functools import cache
 
 import torch
@@ -8,7 +7,6 @@ from torch import Tensor
 
 from lora_ffn.model.hardware import has_bfloat16
 
-WORTH_SHARING = 2**24  # multiplications, below which more calls cost more than idle threads
 THIN = 64  # a product with a side this short is bound by memory, as a LoRA factor's is
 
 
@@ -34,14 +32,9 @@ def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     dtype = compute_dtype(left.dtype, left.device)
     if dtype != left.dtype:
         return addmm(None if onto is None else onto.to(dtype), left.to(dtype), right.to(dtype)).to(left.dtype)
-    if _is_cpu_float32(left) and min(right.shape) > THIN:
-        if prefers_onednn():
-            result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-            return result if onto is None else result.add_(onto)
-        strips = math.gcd(right.shape[1], torch.get_num_threads())
-        if onto is None and len(left) <= THIN and strips > 1 and right.is_contiguous():  # MKL would split the few rows
-            columns = right.unflatten(1, (strips, -1)).transpose(0, 1)
-            return torch.bmm(left.expand(strips, -1, -1), columns).transpose(0, 1).flatten(1)
+    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and prefers_onednn():
+        result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+        return result if onto is None else result.add_(onto)
     return left @ right if onto is None else onto.addmm_(left, right)
 
 
@@ -49,25 +42,10 @@ def mm(left: Tensor, right: Tensor) -> Tensor:
     return addmm(None, left, right)
 
 
-def bmm(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """left[i] @ right[i] for each i.
-
-    MKL gives each thread whole products, so all threads take those that are left over together.
-    """
-    spare = len(left) % torch.get_num_threads()
-    if spare in (0, len(left)) or not _is_cpu_float32(left) or left.numel() * right.shape[2] < WORTH_SHARING:
-        return torch.bmm(left, right, out=out)
-    result = left.new_empty(*left.shape[:2], right.shape[2]) if out is None else out
-    torch.bmm(left[:-spare], right[:-spare], out=result[:-spare])
-    for i in range(-spare, 0):
-        torch.mm(left[i], right[i], out=result[i])
-    return result
-
-
 def float32_bmm(left: Tensor, right: Tensor) -> Tensor:
-    """`bmm`, without rounding the results to 16 bits."""
+    """left[i] @ right[i] for each i, without rounding the results to 16 bits."""
     if left.dtype == torch.float32:
-        return bmm(left, right)
+        return torch.bmm(left, right)
     if left.is_cuda:
         return torch.bmm(left, right, out_dtype=torch.float32)
     # A CPU has no such call. Factors that came from bfloat16 lose nothing when oneDNN is allowed to narrow them again.
@@ -77,7 +55,3 @@ def float32_bmm(left: Tensor, right: Tensor) -> Tensor:
         return torch.bmm(left.float(), right.float())
     finally:
         matmul.fp32_precision = before
-
-
-def _is_cpu_float32(x: Tensor) -> bool:
-    return x.is_cpu and x.dtype == torch.float32
