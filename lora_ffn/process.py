@@ -1,4 +1,4 @@
-"""Set up a process of our own for CPU speed. Library calls leave the caller's process alone."""
+"""Settings of the whole process that decide the speed on a CPU."""
 
 import ctypes
 import gc
@@ -22,7 +22,7 @@ def _launcher_chose_one_thread() -> bool:
 
 
 def tune_process() -> None:
-    """Use every core unless the user chose a number, and tune the allocator. Call it before importing torch."""
+    """For a process of our own: every core unless the user chose a number. Call it before importing torch."""
     # Importing the libraries makes many lasting objects. Collecting among them again and again is slow.
     gc.set_threshold(100_000)
     if _launcher_chose_one_thread():
@@ -30,12 +30,12 @@ def tune_process() -> None:
         if hasattr(os, "sched_getaffinity"):
             cores = min(cores, len(os.sched_getaffinity(0)))
         os.environ["OMP_NUM_THREADS"] = str(max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
-    # A thread that spins for milliseconds while it waits starves the threads of a second run, and then its own.
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-        os.environ.setdefault("KMP_BLOCKTIME", "0")
     if os.path.isdir("/sys/kernel/mm/transparent_hugepage"):
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch then asks for huge pages for large tensors
+
+
+def tune_memory() -> None:
+    """For any process that runs a model. oneDNN reads its variables at its first product."""
     # oneDNN builds a kernel for each shape, and few shapes outlive their pass. Its two caches would grow by a gigabyte.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "192")
     os.environ.setdefault("LRU_CACHE_CAPACITY", "1")

@@ -17,6 +17,7 @@ from lora_ffn.adapters.attach import switched
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.engine.batch import ACTIVE, Batch, Group, Metrics
+from lora_ffn.engine.contention import yield_if_contended
 from lora_ffn.engine.patching import patched
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import fork_rng, is_out_of_memory, release_cached_memory
@@ -131,6 +132,7 @@ class Engine(ABC):
 
     def _layer(self, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.poll()
+        yield_if_contended()
         if hidden_states.requires_grad:
             hidden_states.register_hook(lambda _: self.poll())
         if self.options.activation_checkpointing == "on" and torch.is_grad_enabled():

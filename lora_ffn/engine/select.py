@@ -16,6 +16,7 @@ from lora_ffn.engine.plain import PlainEngine
 from lora_ffn.engine.probe import Probe, nonzero_updates
 from lora_ffn.engine.trace import trace
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.process import tune_memory
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +33,7 @@ def open_engine(
 
     When training `together`, all ranks must call this, and they get one verdict.
     """
+    tune_memory()
     options = EngineOptions.part_of(options or EngineOptions())
     plain = PlainEngine(model, options)
     plain.options = fit_passes(plain, longest, training)

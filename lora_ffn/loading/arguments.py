@@ -12,6 +12,7 @@ from lora_ffn.config.base import Options
 from lora_ffn.data.read.sources import is_paths
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.load import check_one_device
+from lora_ffn.process import tune_memory
 
 _PATHS = ("target", "model", "output", "gguf", "predictions")
 
@@ -36,6 +37,7 @@ def resolve_args[T: Options](
     eval_data: Any = None,
 ) -> tuple[T, Given]:
     """Sort a public function's arguments into options and objects. `first` is its config, its target or a model."""
+    tune_memory()
     trains, tables = "target" not in kind.model_fields, {"data": data, "eval_data": eval_data}
     options = {name: tables.pop(name) for name in list(tables) if is_paths(tables[name])} | options
     if isinstance(model, str | PathLike):
