@@ -46,6 +46,8 @@ class Benchmark(Peers, Rows):
     """Every contender's precision. auto: 16 bits only where the hardware has them."""
     strategy: Strategy = AdapterOptions().strategy
     rank: PositiveInt = AdapterOptions().rank
+    optimizer: Literal["muon", "adamw"] = "adamw"
+    """lora_ffn's. The peers have AdamW, and only with it are the losses comparable."""
     lr: PositiveFloat = 5e-4
     batch_size: PositiveInt = 16
     steps: int = Field(default=4, ge=2)

@@ -51,7 +51,13 @@ def time_ours(options: Benchmark, work: Workload, output: Path) -> Timing:
     settings = {
         **{"model": work.model, "data": work.rows, "init_adapter": work.adapter, "output": str(output)},
         **{"dtype": work.dtype, "batch_size": options.batch_size, "max_steps": options.steps, "lr": options.lr},
-        **{"schedule": "constant", "warmup_steps": 0, "shuffle": False, "eval_fraction": 0},
+        **{
+            "optimizer": options.optimizer,
+            "schedule": "constant",
+            "warmup_steps": 0,
+            "shuffle": False,
+            "eval_fraction": 0,
+        },
     }
     config = output.with_suffix(".yaml")
     config.write_text(json.dumps(settings), encoding="utf-8")

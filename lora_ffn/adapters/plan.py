@@ -22,6 +22,8 @@ class AdapterPlan:
     targets: list[Matrix]
     rank: int
     alpha: float
+    scale: float
+    """What multiplies B A."""
     dora: bool
     total_parameters: int
     """Of the base model."""
@@ -56,15 +58,16 @@ def plan_adapters(model: nn.Module, options: AdapterOptions) -> AdapterPlan:
     layout = find_layout(model)
     saved = read_adapter(options.init_adapter, model, layout.matrices) if options.init_adapter else None
     if saved:
-        targets, rank, alpha, dora = _continued(layout, saved, options)
+        targets, rank, alpha, dora, rslora = _continued(layout, saved, options)
     else:
         targets, dora = formulas.choose(layout.matrices, options), options.dora
-        rank = _rank(targets, options)
+        rank, rslora = _rank(targets, options), options.rslora
         alpha = options.alpha * (rank / options.rank) ** (0.5 if options.rslora else 1)
     if options.dropout and any(matrix.experts for matrix in targets):
         raise LoraFfnError("PEFT adds an expert's adapter to its weight, so it has no input to drop. Omit --dropout.")
     check_halves(layout, targets)
-    return AdapterPlan(targets, rank, alpha, dora, count_parameters(model), layout.activation, saved)
+    scale = alpha / rank ** (0.5 if rslora else 1)
+    return AdapterPlan(targets, rank, alpha, scale, dora, count_parameters(model), layout.activation, saved)
 
 
 def check_halves(layout: Layout, targets: Sequence[Matrix]) -> None:
@@ -87,8 +90,10 @@ def _rank(targets: Sequence[Matrix], options: AdapterOptions) -> int:
     )
 
 
-def _continued(layout: Layout, saved: SavedAdapter, options: AdapterOptions) -> tuple[list[Matrix], int, float, bool]:
-    """The targets, rank, alpha and DoRA setting of a saved adapter."""
+def _continued(
+    layout: Layout, saved: SavedAdapter, options: AdapterOptions
+) -> tuple[list[Matrix], int, float, bool, bool]:
+    """The targets, rank, alpha, and DoRA and rsLoRA settings of a saved adapter."""
     config, targets, folder = saved.config, saved.targets, options.init_adapter
     if saved.untrained and options.strategy in ("minimal", "minimal_up"):
         halves = {matrix.path: matrix for matrix in formulas.select(layout.matrices, options.strategy)}
@@ -97,4 +102,4 @@ def _continued(layout: Layout, saved: SavedAdapter, options: AdapterOptions) -> 
     for name, value in kept.items():
         if getattr(options, name) not in (value, AdapterOptions.model_fields[name].default):
             logger.warning("%s has no effect: the adapter in %s keeps its own, %s.", flag(name), folder, value)
-    return targets, config.r, config.lora_alpha, config.use_dora
+    return targets, config.r, config.lora_alpha, config.use_dora, config.use_rslora

@@ -22,7 +22,7 @@ OLDEST: dict[str, Any] = {
     **{"eval_every": None, "patience": None, "keep": "best"},
     **{"engine": "auto", "micro_batch_tokens": None, "activation_checkpointing": "auto"},
     **{"data_revision": None},
-    **{"objective": "supervised", "make_optimizer": "adamw"},  # the names of the functions
+    **{"objective": None, "make_optimizer": None, "optimizer": "adamw"},
     # Studies alone have these.
     **{"strategies": ["full", "gate_up", "minimal"], "ranks": [], "equal": "rank", "variants": {}, "lrs": []},
     **{"seeds": [], "metrics": ["loss"], "choose_rows": None, "score_rows": 512, "extract": None},

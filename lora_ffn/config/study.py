@@ -87,10 +87,8 @@ class StudyConfig(TrainConfig, VerdictOptions, ScoringOptions, GridOptions):
             raise ValueError("Pass --resume or --overwrite, not both.")
         return self
 
-    @property
-    def all_lrs(self) -> list[float]:
-        around = [float(f"{self.lr * factor:.2g}") for factor in (1 / 3, 3)]
-        return sorted(set(self.lrs or [self.lr, *around]))
+    def lrs_around(self, lr: float) -> list[float]:
+        return sorted(set(self.lrs or [lr, *(float(f"{lr * factor:.2g}") for factor in (1 / 3, 3))]))
 
     @property
     def all_seeds(self) -> list[int]:

@@ -11,18 +11,20 @@ from lora_ffn.config.model import AdapterOptions, ModelOptions
 
 
 class OptimizerOptions(Options):
-    """The rows and the rate of each AdamW step."""
+    """The rows and the rate of each step."""
 
-    lr: PositiveFloat = 5e-4
-    """The highest learning rate."""
+    optimizer: Literal["muon", "adamw"] = "muon"
+    """muon: Muon on whitened inputs, whose default rate needs no tuning. adamw: AdamW, with defaults of its own."""
+    lr: PositiveFloat | None = None
+    """The highest learning rate. By default from the rank, alpha and steps; 5e-4 with AdamW."""
     lora_plus: float = Field(default=1.0, ge=1)
     """Train the B matrices at this multiple of the rate (LoRA+)."""
-    schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
+    schedule: Literal["cosine", "linear", "constant"] | None = None
+    """How the rate falls after the warm-up. By default linear, and cosine with AdamW."""
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the rate rises. By default a twentieth of the run, and none with a constant schedule."""
     epochs: PositiveFloat | None = None
-    """Passes over the data. By default 3 up to 2,000 rows, 2 up to 3,000, and 1 beyond."""
+    """By default 3 up to 2,000 rows, 2 up to 3,000, then 1; with Muon, enough for 40 steps."""
     max_steps: PositiveInt | None = None
     """Train for this many steps. With --epochs, the shorter of the two counts."""
     batch_size: PositiveInt = 16
@@ -30,7 +32,7 @@ class OptimizerOptions(Options):
     shuffle: bool = True
     """Draw a new row order for each epoch."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's weight decay."""
+    """Decoupled weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the gradient to this norm. 0: no clipping."""
 
@@ -38,10 +40,10 @@ class OptimizerOptions(Options):
 class SelectionOptions(Options):
     """Which step's adapter the run ends with."""
 
-    eval_every: PositiveInt | None = None
-    """Measure the held-out loss every so many steps. By default only before and after training."""
+    eval_every: NonNegativeInt | None = None
+    """Measure the held-out loss every so many steps. 0: only before and after. By default what 5% of the time allows."""
     patience: PositiveInt | None = None
-    """Stop after this many evaluations in a row without a new best. Needs --eval-every."""
+    """Stop after this many evaluations in a row without a new best."""
     keep: Literal["best", "last"] = "best"
     """End with the adapter of the lowest held-out loss, or with that of the last step."""
 

@@ -19,6 +19,7 @@ from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.engine.batch import ACTIVE, Batch, Group, Metrics
 from lora_ffn.engine.contention import yield_if_contended
 from lora_ffn.engine.patching import patched
+from lora_ffn.engine.tree import Tree, build_tree
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import fork_rng, is_out_of_memory, release_cached_memory
 from lora_ffn.model.layout import find_layout
@@ -59,13 +60,17 @@ class Engine(ABC):
         """The batch's figures. Sets every adapter's `.grad` to the gradient of `loss_scale` times its loss."""
         return self._in_memory(partial(self.attempt, batch, loss_scale, training=True), batch.groups)
 
-    def visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
+    def visit(self, examples: Sequence[Example], begin: Callable[[Tree], None]) -> None:
         """Send every token through the layers' own modules in eval mode, for the sake of their hooks.
 
-        Before each pass, `begin` gets the number of examples that each of its tokens stands for.
+        Before each pass, `begin` gets its tree. A token there has one label for each example that holds it.
         """
         with self._mode(training=False, gradients=False):
-            self._visit(examples, begin)
+            # A tree holds the tokens that predict a label, so each token is given one.
+            rows = [Example([*example.input_ids, 0], [IGNORE] + [0] * len(example.input_ids)) for example in examples]
+            for places in self._passes([[row] for row in rows], training=False):
+                begin(tree := build_tree([rows[i] for i, _ in places]))
+                self._visit(tree)
 
     def attempt(self, batch: Batch, loss_scale: float, training: bool) -> Metrics:
         """`backward` in either mode, with no recovery from lack of memory."""
@@ -85,7 +90,9 @@ class Engine(ABC):
                 with self._forward([groups[group][i] for group, i in places], training) as logprobs:
                     found = known | dict(zip(places, logprobs, strict=True))
                     own = {g: batch.loss(g, [found[g, i] for i in range(len(groups[g]))]) for g in dict(places)}
-                    (torch.stack([m["loss"] for m in own.values()]).sum() * (loss_scale / batch.count)).backward()
+                    # The zero is for a loss that ignores all of this pass's examples.
+                    total = torch.stack([0 * logprobs[0].sum(), *(m["loss"] for m in own.values())]).sum()
+                    (total * (loss_scale / batch.count)).backward()
                 metrics |= own
             for _ in fillers:
                 with self._forward([_FILLER], training) as [logprob]:
@@ -108,11 +115,8 @@ class Engine(ABC):
                     found.update(zip(places, logprobs, strict=False))
         return found
 
-    def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
-        for example in examples:
-            begin(torch.ones(len(example.input_ids), device=self.device))
-            ids = torch.tensor([example.input_ids], device=self.device)
-            self.model(input_ids=ids, use_cache=False, logits_to_keep=1)
+    def _visit(self, tree: Tree) -> None:
+        self.model(input_ids=torch.from_numpy(tree.tokens).to(self.device)[None], use_cache=False, logits_to_keep=1)
 
     @contextmanager
     def _mode(self, training: bool, gradients: bool) -> Iterator[None]:

@@ -1,12 +1,11 @@
 """The stock forward pass with its costly parts replaced, doing no more arithmetic than the gradient needs."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 from torch import Tensor, nn
 
 from lora_ffn.config.engine import EngineOptions
@@ -98,14 +97,9 @@ class FastEngine(Engine):
             inputs["tree_attention"] = TreeAttention(tree)
         return inputs | {"use_cache": False}
 
-    def _visit(self, examples: Sequence[Example], begin: Callable[[Tensor], None]) -> None:
-        # A tree holds the tokens that predict a label, so each token is given one.
-        rows = [Example([*example.input_ids, 0], [IGNORE] + [0] * len(example.input_ids)) for example in examples]
-        for places in self._passes([[row] for row in rows], training=False):
-            tree = build_tree([rows[i] for i, _ in places])
-            begin(upload(np.bincount(tree.sources).astype(np.float32), self.device))
-            with patched(self.patches):
-                self.model(**self._inputs(tree), logits_to_keep=1)
+    def _visit(self, tree: Tree) -> None:
+        with patched(self.patches):
+            self.model(**self._inputs(tree), logits_to_keep=1)
 
     @contextmanager
     def _forward(self, examples: list[Example], training: bool) -> Iterator[Sequence[Tensor]]:

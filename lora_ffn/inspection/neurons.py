@@ -15,6 +15,7 @@ from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.inspect import InspectConfig
 from lora_ffn.data.example import Example
 from lora_ffn.engine.select import open_engine
+from lora_ffn.engine.tree import Tree
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import Ffn, bare_model, ffn_matrices, find_layout
 
@@ -90,7 +91,8 @@ def measure_activity(model: Any, examples: Sequence[Example], options: InspectCo
     longest = max(len(example.input_ids) for example in examples)
     engine = open_engine(model, EngineOptions(), longest=longest, training=False)
 
-    def begin(repeats: Tensor) -> None:
+    def begin(tree: Tree) -> None:
+        repeats = torch.from_numpy(tree.sources).bincount().float().to(engine.device)
         for counter in counters:
             counter.repeats = repeats
 

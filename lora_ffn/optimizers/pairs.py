@@ -13,6 +13,8 @@ class LoraPair:
     a: nn.Parameter
     b: nn.Parameter
     scale: float
+    layer: nn.Module
+    """PEFT's, whose call gives the frozen matrix's output plus the update."""
     magnitude: nn.Parameter | None = None
     """DoRA's."""
 
@@ -24,6 +26,7 @@ def lora_pairs(model: nn.Module) -> dict[str, LoraPair]:
             a.weight,
             layer.lora_B[name].weight,
             layer.scaling[name],
+            layer,
             layer.lora_magnitude_vector[name].weight if name in layer.lora_magnitude_vector else None,
         )
         for path, layer in model.named_modules()

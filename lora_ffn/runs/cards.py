@@ -115,7 +115,7 @@ def _facts(record: RunRecord, text: Callable[[str], str], code: Callable[[str], 
         "Rank, alpha": f"{adapter['rank']}, {adapter['alpha']:g}",
         "Trainable parameters": f"{adapter['trainable']:,}",
         "Formula": f"{adapter['formula']} = {adapter['formula_with_numbers']}",
-        "Learning rate": f"{settings['lr']:g}, {settings['schedule']}",
+        "Learning rate": f"{settings['lr']:g}, {settings['schedule']}" + " (Muon)" * (settings["optimizer"] == "muon"),
         "Base precision in training": settings["quantize"] or settings["dtype"],
     }
     if results:

@@ -30,7 +30,7 @@ from lora_ffn.studies.variants import Variant, key_of
 from lora_ffn.training.checkpoints import newest_checkpoint
 from lora_ffn.training.folder import begin_run, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer
-from lora_ffn.training.loop import Diverged, Trainer, TrainerState
+from lora_ffn.training.loop import Diverged, Tensors, Trainer
 from lora_ffn.training.results import summarize
 from lora_ffn.training.run import train
 from lora_ffn.training.stopping import Interrupted, stopping_on_signals
@@ -103,13 +103,13 @@ class Trials:
         return trial.status == "finished"
 
     @cached_property
-    def _start(self) -> tuple[Trainer, RunRecord, TrainerState]:
+    def _start(self) -> tuple[Trainer, RunRecord, Tensors]:
         job = self.variant.trial(self.variant.lrs[0], self.seed)
         trainer, record = self._undo.enter_context(open_trainer(job, self.base_for(job)))
         check_same_base(self.study.folder, record)
         if job.world.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(job.world.device)
-        return trainer, record, trainer.state()
+        return trainer, record, trainer.adapter()
 
     def _run(self, trial: Trial, step: int, measure: Callable[[Trial, Trainer], Trial]) -> Trial:
         """Train from the trial's checkpoint up to `step`, measure it there, and store the outcome."""
@@ -117,7 +117,10 @@ class Trials:
         first, record, initial = self._start
         trainer = job.trainer(first.model, self.variant.validation, first.engine)
         saved = newest_checkpoint(folder)
-        trainer.load(saved if saved and len(saved.log) <= step else initial)
+        if saved and len(saved.log) <= step:
+            trainer.load(saved)
+        else:
+            trainer.load_adapter(initial)
         if not (saved or trial.log):
             begin_run(folder, job.record(trainer, record.base), [])
         try:

@@ -67,6 +67,8 @@ def plan_variants(
             config = _changed(base, changes, given)
             if dates and not config.template_date:  # today's date would change the tokens
                 config = config.replace(template_date=dates.get(name, next(filter(None, dates.values()), None)))
+            if config.optimizer != "adamw":  # the rows that score a trial must not choose its adapter
+                config = config.replace(eval_every=0)
             if study.equal == "parameters":
                 config = config.replace(budget=plan(config.replace(strategy=base.strategy)).plan.trainable)
             job = plan(config)
@@ -74,7 +76,7 @@ def plan_variants(
             raise LoraFfnError(f'Variant "{name}": {error}' if study.variants else str(error)) from None
         if config.budget and not config.init_adapter:
             job = replace(job, config=job.config.replace(budget=None, rank=job.plan.rank, alpha=job.plan.alpha))
-        lrs = [config.lr] if "lr" in changes else study.all_lrs
+        lrs = [job.schedule.peak_lr] if "lr" in changes else study.lrs_around(job.schedule.peak_lr)
         jobs[name if study.variants else f"{config.strategy}-r{job.plan.rank}"] = job, lrs
 
     trained = Schedule(base, len(next(iter(prepared.values())).train)).steps * base.batch_size

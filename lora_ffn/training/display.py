@@ -61,7 +61,8 @@ class Display:
                 "Tokens": f"{int(data.train.tokens.sum()):,} an epoch, at most {data.train.longest:,} an example",
                 "Steps": f"{schedule.steps:,} of up to {config.batch_size} rows, "
                 f"{counted(round(schedule.steps / schedule.steps_per_epoch, 2), 'epoch')}",
-                "lr": f"{config.lr:g}, {config.schedule}, {counted(schedule.warmup_steps, 'warm-up step')}",
+                "Optimizer": f"{config.optimizer}, lr {config.lr:g}, {config.schedule}, "
+                f"{counted(schedule.warmup_steps, 'warm-up step')}",
                 "Device": ", ".join(device) + (", base sharded" if config.shard else ""),
                 "Output": str(folder),
             }
@@ -114,6 +115,8 @@ class Display:
             facts["Held-out"] = f"loss {result.eval_loss_before:.4f} before, {result.eval_loss:.4f} after"
             if result.eval_loss >= result.eval_loss_before:
                 facts["Held-out"] += ". It did not improve: try a lower --lr, fewer --epochs or more rows"
+        if result.drift is not None:
+            facts["Drift"] = f"{result.drift:.2f} nats a token from the base on general text (0: no change)"
         best = f" (the adapter of step {result.kept_step}, the best)" if result.kept_step != steps else ""
         self.console.print()
         self.show(facts | {"Saved": f"{result.output}{best}"})

@@ -20,6 +20,7 @@ from lora_ffn.runs.integrity import check_run_files
 from lora_ffn.runs.record import RunRecord, is_run, read_run
 from lora_ffn.training.checkpoints import newest_checkpoint, restore_best
 from lora_ffn.training.display import Display
+from lora_ffn.training.drift import drift
 from lora_ffn.training.folder import append_step, begin_run, check_replaceable, claimed_run, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer, plan_job
 from lora_ffn.training.loop import Tensors, Trainer
@@ -62,8 +63,10 @@ def finetune(
         config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
         world.from_main(lambda: check_replaceable(folder, config))
         known = [earlier.data_fingerprint] if earlier else []
+        if make_optimizer and "optimizer" not in asked.model_fields_set:  # Muon's default rate suits no other rule
+            config = config.replace(optimizer="adamw")
         job = plan_job(config, world, given, fingerprints=known)
-        job = replace(job, objective=objective or job.objective, make_optimizer=make_optimizer or job.make_optimizer)
+        job = replace(job, objective=objective, make_optimizer=make_optimizer)
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:
@@ -114,6 +117,7 @@ def _run(
         def finish() -> RunResult:
             kept = restore_best(folder, trainer) if config.keep == "best" else len(trainer.log)
             results = summarize(trainer, kept, loss_before, job.data.demo)
+            results["drift"] = None if config.shard else drift(trainer.model, job.data.tokenizer)
             finish_run(folder, job, trainer, replace(record, results=results))
             return read_result(folder)
 

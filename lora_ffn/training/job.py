@@ -42,11 +42,10 @@ from lora_ffn.model.load import (
 )
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
 from lora_ffn.objectives import Objective
-from lora_ffn.objectives.supervised import supervised
 from lora_ffn.optimizers import MakeOptimizer
-from lora_ffn.optimizers.adamw import adamw
 from lora_ffn.outputs.inputs import data_files
 from lora_ffn.runs.record import RunRecord
+from lora_ffn.training.defaults import with_defaults
 from lora_ffn.training.loop import Trainer, seed_of
 from lora_ffn.training.schedule import Schedule
 
@@ -71,8 +70,8 @@ class Job:
     """The checkpoint's own class on the meta device, where only its text part is trained."""
     inputs: tuple[str, ...] = ()
     """The absolute paths of the files that the tokens came from."""
-    objective: Objective = supervised
-    make_optimizer: MakeOptimizer = adamw
+    objective: Objective | None = None
+    make_optimizer: MakeOptimizer | None = None
 
     @property
     def schedule(self) -> Schedule:
@@ -97,7 +96,7 @@ class Job:
         name = str(local.resolve()) if self.config.model and local.is_dir() else self.config.model
         facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
         schedule, rules = self.schedule, {"objective": self.objective, "make_optimizer": self.make_optimizer}
-        own = {kind: getattr(rule, "__name__", type(rule).__name__) for kind, rule in rules.items()}
+        own = {kind: getattr(rule, "__name__", type(rule).__name__) if rule else None for kind, rule in rules.items()}
         return RunRecord(
             settings=self.config.model_dump() | own | (trainer.engine.options.model_dump() if trainer else {}),
             format=self.data.format.model_dump(),
@@ -125,8 +124,6 @@ def plan_job(
 
     `fingerprints` are those of the data in a run or a study that is resumed.
     """
-    if config.patience and not config.eval_every:
-        raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
     model, tokenizer, rows, eval_rows = given.model, given.tokenizer, given.rows, given.eval_rows
     structure = model or empty_model(config)
     plan = plan_adapters(structure, config)
@@ -162,6 +159,9 @@ def plan_job(
             fingerprints=fingerprints,
         )
     config = config.replace(template_date=data.format.template_date)
+    config = with_defaults(config, plan, len(data.train), len(data.held_out or ()))
+    if config.patience and not config.eval_every:
+        raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
     if config.eval_every and not data.held_out:
         raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
     if model is None and check_memory:

@@ -4,6 +4,7 @@ import math
 import time
 from dataclasses import dataclass
 from itertools import batched
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,13 +17,13 @@ from lora_ffn.distributed.data_parallel import DataParallel
 from lora_ffn.distributed.world import World
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.batch import Batch
+from lora_ffn.engine.patching import patched
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import seeded
 from lora_ffn.objectives import Objective
 from lora_ffn.objectives.supervised import supervised
-from lora_ffn.optimizers import MakeOptimizer
-from lora_ffn.optimizers.adamw import adamw
+from lora_ffn.optimizers import OPTIMIZERS, MakeOptimizer
 from lora_ffn.optimizers.pairs import lora_pairs
 from lora_ffn.optimizers.state import OptimizerState, load_state, save_state
 from lora_ffn.runs.log import Step
@@ -33,6 +34,7 @@ Tensors = dict[str, torch.Tensor]
 FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_DOUBLES_EVERY = 200
 EVAL_ROWS_AT_ONCE = 256
+CALIBRATION_STEPS = 4
 
 
 class Diverged(LoraFfnError):
@@ -71,8 +73,8 @@ class Trainer:
         world: World,
         held_out: Corpus | None = None,
         engine: Engine | None = None,
-        objective: Objective = supervised,
-        make_optimizer: MakeOptimizer = adamw,
+        objective: Objective | None = None,
+        make_optimizer: MakeOptimizer | None = None,
     ) -> None:
         """`engine` is one that is open on `model` already, which saves its probe."""
         self.model, self.corpus, self.config, self.world, self.held_out = model, corpus, config, world, held_out
@@ -84,7 +86,8 @@ class Trainer:
         longest = max(corpus.longest, held_out.longest if held_out else 0)
         self.engine = engine or open_engine(model, config, longest=longest, together=world.size > 1)
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine
-        self.objective, self.optimizer = objective, make_optimizer(lora_pairs(model), config)
+        self.objective = objective or supervised
+        self.optimizer = (make_optimizer or OPTIMIZERS[config.optimizer])(lora_pairs(model), config)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
 
@@ -95,6 +98,8 @@ class Trainer:
     def step(self) -> Step:
         """Run the next optimizer step and add it to the log."""
         start, number = time.perf_counter(), len(self.log) + 1
+        if number == 1 and hasattr(self.optimizer, "calibrate"):
+            self._calibrate(self.optimizer)
         rows = [self.corpus[row] for row in self.schedule.rows(number)]
         figures, self.loss_scale = self._gradients(self.objective(rows, self.policy), number)
         lr = self.schedule.lr(number)
@@ -133,7 +138,16 @@ class Trainer:
     def load(self, state: TrainerState) -> None:
         self.load_adapter(state.adapter)
         load_state(self.optimizer, self.names, state.optimizer)
-        self.log, self.loss_scale = list(state.log), state.loss_scale
+        self.log[:], self.loss_scale = state.log, state.loss_scale
+
+    def _calibrate(self, optimizer: Any) -> None:
+        """On the rows of a few steps, drawn at random even where training keeps a sorted file's order."""
+        count = min(len(self.corpus), CALIBRATION_STEPS * self.config.batch_size)
+        rows = np.random.RandomState(seed_of(self.config.seed)).permutation(len(self.corpus))[:count]
+        with patched([(self.engine, "poll", lambda: None)]):  # no process may leave before the exchange below
+            optimizer.calibrate(self.engine, (example for row in self.corpus.select(rows) for example in row))
+        if self.world.size > 1:  # their rounding may differ
+            self.load(self.world.from_main(self.state))
 
     def _gradients(self, batch: Batch, number: int) -> tuple[dict[str, float], float]:
         """Leave the clipped gradient of the batch's loss in `.grad`. Returns its figures, and the loss scale."""

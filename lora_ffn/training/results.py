@@ -38,6 +38,8 @@ class RunResult:
     tokens_per_second: float
     peak_memory: int
     """Bytes: the most that torch allocated on a GPU, or else the most that the process has ever held."""
+    drift: float | None = None
+    """KL(base ‖ adapted) a token on general text, in nats. None for a sharded run or a study's trial."""
     samples: list[Sample] = field(default_factory=list, repr=False)
 
 

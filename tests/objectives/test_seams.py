@@ -158,3 +158,10 @@ def test_a_run_with_both_equals_stock_peft_and_resumes_and_splits_across_ranks(t
 
     assert two_ranks(plain | {"output": tmp_path / "ranks"}, tmp_path, own_rules)[0] == [0, 0]
     assert_close(tmp_path / "ranks", result.output)
+
+
+def test_a_loss_may_ignore_a_whole_pass():
+    engine, [first, second] = fast(micro_batch_tokens=4), branching_rows()[:2]
+    expected = torch.autograd.grad(stock_logprobs(engine.model, first).sum(), engine.trainable)
+    engine.backward(lora_ffn.Batch([[first, second]], lambda _, logprobs: {"loss": logprobs[0].sum()}, 1))
+    torch.testing.assert_close([p.grad for p in engine.trainable], list(expected), rtol=1e-3, atol=1e-4)

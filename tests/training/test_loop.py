@@ -31,7 +31,7 @@ def test_steps_equal_a_stock_peft_loop(train, tmp_path, changes):
     lora = LoraConfig(r=4, lora_alpha=8, target_modules=["gate_proj", "up_proj"], task_type="CAUSAL_LM")
     model = randomize_adapters(get_peft_model(tiny_model(), lora))
     model.save_pretrained(tmp_path / "initial")
-    plain = {"shuffle": False, "schedule": "constant", "eval_data": None, "eval_fraction": 0}
+    plain = {"shuffle": False, "schedule": "constant", "eval_data": None, "eval_fraction": 0, "optimizer": "adamw"}
     result = train(init_adapter=tmp_path / "initial", epochs=1, **plain, **changes)
 
     tokenizer = tiny_tokenizer()

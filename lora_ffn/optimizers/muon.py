@@ -1,0 +1,115 @@
+"""Muon in whitened coordinates. With M a factor's Nesterov momentum, and polar(M) = U Vᵀ from its SVD:
+
+    ΔB = -lr · 0.2 √d_out · g · polar(M)
+    ΔA = -lr · 0.6 · scale √rank · polar(M Pᵀ) P
+
+P whitens the matrix's input and g is the root mean square of its frozen output. The entries of B / g move by 0.2 · lr
+a step, which is usual for AdamW. Either line then changes the matrix's output by a share of g that depends on
+lr · scale √rank alone: not on the widths, and not on the size of the inputs or the outputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lora_ffn.config.train import OptimizerOptions
+from lora_ffn.data.example import Example
+from lora_ffn.engine.base import Engine
+from lora_ffn.optimizers.adamw import adamw_groups
+from lora_ffn.optimizers.calibration import calibrate
+from lora_ffn.optimizers.pairs import LoraPair
+from lora_ffn.optimizers.whitening import Whitening
+
+MOMENTUM = 0.7
+MOST_ADAMW_LR = 1e-3  # beside matrices that take Muon, whose rate can be far higher than is safe for AdamW
+A_STEP, B_STEP = 0.6, 0.2
+# Odd quintics in the singular values. Muon's own raises the small ones quickly, and the second settles them all at 1.
+NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 4 + [(1.875, -1.25, 0.375)] * 2
+
+
+def polar(rows: Tensor) -> Tensor:
+    """U Vᵀ of each [rank, width] matrix. Singular values under 0.5% of the whole are raised only part way.
+
+    The iteration runs on the small Gram matrices, in one batch: torch's own takes one whole matrix at a time.
+    """
+    dtype = rows.dtype
+    rows = rows if rows.is_mps else rows.double()  # a caller may allow TF32 for float32, in which this would explode
+    rows = rows / torch.linalg.vector_norm(rows, dim=(1, 2), keepdim=True).clamp(min=1e-30)
+    gram, identity = rows @ rows.mT, torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
+    product = identity
+    for a, b, c in NEWTON_SCHULZ:
+        factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
+        product, gram = factor @ product, factor @ gram @ factor
+    return (product @ rows).to(dtype)
+
+
+class Muon(torch.optim.AdamW):
+    """Call `calibrate` before the first step. Stacked experts and DoRA's magnitudes take AdamW.
+
+    Pairs of one shape are updated as a batch, whose state is kept under the first pair's parameters.
+    """
+
+    def __init__(self, pairs: dict[str, LoraPair], options: OptimizerOptions) -> None:
+        batches: dict[Any, list[LoraPair]] = defaultdict(list)
+        # Stacked experts are not called one by one, so they cannot be measured.
+        experts = {name: pair for name, pair in pairs.items() if hasattr(pair.layer, "parameter_name")}
+        own = {name: replace(pair, magnitude=None) for name, pair in pairs.items() if name not in experts}
+        for pair in own.values():
+            batches[pair.a.shape, pair.b.shape, pair.scale].append(pair)
+        self.batches = list(batches.values())
+        lr, others = options.lr or 1, adamw_groups(experts, options)
+        others[1]["params"] += [pair.magnitude for pair in pairs.values() if pair.magnitude is not None]
+        for group in others if own else ():
+            group["lr_multiple"] = group.get("lr_multiple", 1) * min(1, MOST_ADAMW_LR / lr)
+            group["lr"] = lr * group["lr_multiple"]
+        super().__init__(adamw_groups(own, options) + others, lr, weight_decay=options.weight_decay, fused=True)
+
+    @torch.no_grad()
+    def calibrate(self, engine: Engine, examples: Iterable[Example]) -> None:
+        """Measure P and g on the first of `examples`. An A whose B is still zero becomes A P. Only the first call counts."""
+        if not self.batches or self.state:
+            return
+        measured = calibrate(engine, [pair.layer for batch in self.batches for pair in batch], examples)
+        for batch in self.batches:
+            whitenings, gains = zip(*(next(measured) for _ in batch), strict=True)
+            whitening = Whitening(*map(torch.stack, zip(*whitenings, strict=True)))
+            a, b = torch.stack([pair.a for pair in batch]), torch.stack([pair.b.T for pair in batch])
+            start = a.where(b.any(dim=(1, 2), keepdim=True), whitening.weights(a))
+            torch._foreach_copy_([pair.a for pair in batch], start.unbind())
+            own = whitening._asdict(), {"gain": torch.stack(gains)[:, None, None]}
+            for parameter, like, state in zip((batch[0].a, batch[0].b), (a, b), own, strict=True):
+                # AdamW expects a "step" in any state that it loads.
+                self.state[parameter] = state | {"momentum": torch.zeros_like(like), "step": a.new_zeros(())}
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        """Uses up the gradients."""
+        for batch in self.batches:
+            a, b = [pair.a for pair in batch], [pair.b for pair in batch]
+            of_a, of_b = self.state[a[0]], self.state[b[0]]
+            if not of_a:
+                raise RuntimeError("Muon needs `calibrate(engine, examples)` before its first step.")
+            whitening = Whitening(*(of_a[name] for name in Whitening._fields))
+            da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], [_take(p) for p in a]))))
+            db = polar(_nesterov(of_b["momentum"], [_take(p).T for p in b])).mul_(of_b["gain"]).mT
+            sizes = A_STEP * batch[0].scale * len(a[0]) ** 0.5, B_STEP * len(b[0]) ** 0.5
+            for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
+                if group["weight_decay"]:
+                    torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(parameters, steps.unbind(), alpha=-group["lr"] * size)
+        super().step()
+
+
+def _take(parameter: Tensor) -> Tensor:
+    """Its gradient, which AdamW then does not see."""
+    gradient, parameter.grad = parameter.grad, None
+    return torch.zeros_like(parameter) if gradient is None else gradient
+
+
+def _nesterov(momentum: Tensor, gradients: list[Tensor]) -> Tensor:
+    gradient = torch.stack(gradients)
+    return gradient.add_(momentum.mul_(MOMENTUM).add_(gradient), alpha=MOMENTUM)

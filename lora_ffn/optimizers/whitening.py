@@ -1,0 +1,46 @@
+"""Whitened coordinates for an adapted matrix's input.
+
+An FFN's inputs have a few huge directions, on which plain updates of A spend themselves. P takes an input x to
+coordinates in which every direction has about the same variance, and is never formed:
+
+    P = (I + U diag(boost) Uᵀ) diag(channels)
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+DIRECTIONS = 64  # whitened one by one; the others share their mean variance
+DAMPING = 0.1  # added to each variance, as a share of their mean
+
+
+class Whitening(NamedTuple):
+    """For one matrix, or with a leading dimension for several."""
+
+    channels: Tensor  # [1, in]
+    basis: Tensor  # [in, directions] U
+    boost: Tensor  # [1, directions]
+
+    @classmethod
+    def of(cls, x: Tensor) -> "Whitening":
+        """From inputs [tokens, in]. Scaling them by c scales P by 1 / c."""
+        variances = x.square().mean(0, keepdim=True)
+        channels = (variances + DAMPING * variances.mean()).where(variances.any(), 1).rsqrt()
+        x = x * (channels / len(x) ** 0.5)
+        count = min(DIRECTIONS, x.shape[1] // 2, len(x))
+        _, singular, basis = torch.svd_lowrank(x, q=min(count + 8, *x.shape))
+        top = singular[None, :count].square()
+        rest = ((x.square().sum() - top.sum()).clamp(min=0) / (x.shape[1] - count) + DAMPING).rsqrt()
+        return cls(channels * rest, basis[:, :count], (top + DAMPING).rsqrt() / rest - 1)
+
+    def gradient(self, rows: Tensor) -> Tensor:
+        """rows Pᵀ: a gradient of A, in whitened coordinates."""
+        return self._turned(rows * self.channels)
+
+    def weights(self, rows: Tensor) -> Tensor:
+        """rows P: what acts on x as `rows` act on P x."""
+        return self._turned(rows).mul_(self.channels)
+
+    def _turned(self, rows: Tensor) -> Tensor:
+        return ((rows @ self.basis).mul_(self.boost) @ self.basis.mT).add_(rows)
