@@ -10,6 +10,8 @@ from lora_ffn.config.data import FormatOptions, SourceOptions
 from lora_ffn.config.model import AdapterOptions, Dtype, ModelOptions
 from lora_ffn.config.strategies import Strategy
 
+Peer = Literal["peft-loop", "peft-liger", "trl-tuned", "trl-default"]
+
 
 class Rows(FormatOptions, SourceOptions):
     shuffle: bool = True
@@ -25,10 +27,10 @@ class Rows(FormatOptions, SourceOptions):
 
 
 class Peers(Options):
-    peers: list[Literal["peft-loop", "trl-tuned", "trl-default"]] = ["peft-loop", "trl-tuned", "trl-default"]
-    """What to time beside lora_ffn. TRL comes with the benchmark extra."""
-    peer_attention: Literal["eager", "sdpa"] = "sdpa"
-    """The tuned peers' attention. Try both: in bfloat16 on a CPU, eager can win on short rows."""
+    peers: list[Peer] = ["peft-loop", "trl-tuned", "trl-default"]
+    """What to time beside lora_ffn. TRL comes with the benchmark extra. peft-liger needs a GPU and liger-kernel."""
+    peer_attention: Literal["eager", "sdpa", "varlen"] = "sdpa"
+    """The tuned peers' attention. On a CPU eager can win on short rows. varlen is flash attention, for the loops."""
     pack_tokens: PositiveInt | None = None
     """Tokens in one pass of peft-loop. By default 320 on a CPU and 4,096 on a GPU."""
     trl_micro_batch: PositiveInt | None = None

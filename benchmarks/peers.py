@@ -1,6 +1,7 @@
 """What a user would run instead of lora_ffn. training.py starts this once for each peer.
 
 peft-loop    an expert's own loop: no padding, no recomputation, logits on labelled positions only, fused AdamW
+peft-liger   that loop with Liger's kernels for RMSNorm, RoPE, SwiGLU and the cross-entropy
 trl-tuned    TRL's SFTTrainer without recomputation, with its micro-batch and attention chosen
 trl-default  TRL's SFTTrainer as it comes, except that it gets 16 bits only where the hardware has them
 """
@@ -9,15 +10,17 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import torch
 from options import Benchmark, Workload
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
 from lora_ffn.data.example import IGNORE
+from lora_ffn.engine.attention.varlen import flash_attention
 from lora_ffn.model.hardware import default_device, peak_memory
 
 Rows = list[dict[str, list[int]]]
@@ -38,8 +41,24 @@ def packs(rows: Rows, budget: int) -> list[Rows]:
     return packed
 
 
-def peft_loop(options: Benchmark, work: Workload, steps: list[Rows], log: Callable[[float], None]) -> Any:
-    dtype = getattr(torch, work.dtype)
+def packed_attention(_: Any, *states: Any, packing: tuple[Any, int], scaling: float, **__: Any) -> tuple[Any, None]:
+    """What flash_attention_2 does with packed rows, through PyTorch's copy of its kernel."""
+    (edges, longest), (query, key, value) = packing, (x.squeeze(0).transpose(0, 1) for x in states[:3])
+    return flash_attention(query, key, value, edges, edges, longest, longest, scale=scaling)[None], None
+
+
+AttentionInterface.register("varlen", packed_attention)
+
+
+def peft_loop(
+    options: Benchmark, work: Workload, steps: list[Rows], log: Callable[[float], None], liger: bool = False
+) -> Any:
+    dtype, cross_entropy = getattr(torch, work.dtype), torch.nn.functional.cross_entropy
+    if liger:
+        from liger_kernel.transformers import apply_liger_kernel_to_llama
+        from liger_kernel.transformers.functional import liger_cross_entropy as cross_entropy  # type: ignore[no-redef]
+
+        apply_liger_kernel_to_llama(fused_linear_cross_entropy=False)  # that one saves memory, and costs time
     model = load(work, dtype=dtype, attn_implementation=options.peer_attention)
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, options.lr, weight_decay=0.0, fused=True)
@@ -52,11 +71,15 @@ def peft_loop(options: Benchmark, work: Workload, steps: list[Rows], log: Callab
             positions = torch.cat([torch.arange(len(row["input_ids"])) for row in rows]).to(DEVICE)[None]
             targets = torch.tensor([label for row in rows for label in [*row["labels"][1:], IGNORE]])
             keep = (targets != IGNORE).nonzero()[:, 0]
+            inputs: dict[str, Any] = {"input_ids": ids, "position_ids": positions, "logits_to_keep": keep.to(DEVICE)}
+            if options.peer_attention == "varlen":
+                lengths = [len(row["input_ids"]) for row in rows]
+                inputs["packing"] = torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(DEVICE), max(lengths)
+            labels = targets[keep].to(DEVICE)
             with torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32):
-                output = model(input_ids=ids, position_ids=positions, use_cache=False, logits_to_keep=keep.to(DEVICE))
-            loss = torch.nn.functional.cross_entropy(
-                output.logits[0].float(), targets[keep].to(DEVICE), reduction="sum"
-            )
+                logits = model(**inputs, use_cache=False).logits.squeeze(0)
+            loss = cross_entropy(logits if liger else logits.float(), labels, reduction="sum")
+            del logits
             scaler.scale(loss / label_count).backward()
             total += loss.detach() / label_count
         scaler.unscale_(optimizer)
@@ -116,8 +139,8 @@ def main() -> None:
         losses.append(loss)
         ends.append(time.perf_counter())
 
-    if peer == "peft-loop":
-        model = peft_loop(options, work, steps, log)
+    if peer.startswith("peft"):
+        model = peft_loop(options, work, steps, log, liger=peer == "peft-liger")
     else:
         model = trl(options, work, steps, log, tuned=peer == "trl-tuned")
     model.save_pretrained(output)

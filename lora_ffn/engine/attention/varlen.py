@@ -6,6 +6,7 @@ nodes. The kernel aligns a causal mask to the last key, so each node sees exactl
 
 import inspect
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,20 +53,23 @@ class Chains:
         return cls(keys, queries, key_bounds, int(np.diff(edges).max()), max(map(len, paths)))
 
 
+def flash_attention(*arguments: Any, scale: float, window: int | None = None) -> Tensor:
+    """`varlen_attn`, causal and with grouped heads."""
+    output = varlen_attn(*arguments, scale=scale, window_size=(-1 if window is None else window - 1, 0), **_GROUPED)  # type: ignore[arg-type]
+    assert isinstance(output, Tensor)
+    return output
+
+
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, chains: Chains, scale: float, window: int | None
 ) -> Tensor:
     """[heads, nodes, width] -> [nodes, heads, width]"""
     sizes = chains.query_edges, chains.key_edges, chains.most_queries, chains.most_keys
-    reach = -1 if window is None else window - 1
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         # Gathered from float32, so that the gradient of a key that many chains share is summed in float32.
         keys, values = (x.transpose(0, 1).float().index_select(0, chains.keys).to(x.dtype) for x in (key, value))
-        rows = query.transpose(0, 1).contiguous()
-        output = varlen_attn(rows, keys, values, *sizes, scale=scale, window_size=(reach, 0), **_GROUPED)  # type: ignore[arg-type]
-        assert isinstance(output, Tensor)
-        return output
+        return flash_attention(query.transpose(0, 1).contiguous(), keys, values, *sizes, scale=scale, window=window)
 
     if len(chains.keys) > KEPT_COPIES * key.shape[1] and torch.is_grad_enabled():
         return checkpoint(attend, query, key, value, use_reentrant=False, preserve_rng_state=False)
