@@ -48,6 +48,8 @@ class Engine(ABC):
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.poll: Callable[[], None] = lambda: None
         """Called at each layer, forward and backward. It may raise to abandon the step."""
+        self.temperature = 1.0
+        """Log-probabilities are those of the logits divided by this."""
 
     def logprobs(self, examples: Sequence[Example], *, adapter: str | None = ACTIVE) -> list[Tensor]:
         """For each example, the log-probabilities of its labels, without dropout or gradients. None: the base."""

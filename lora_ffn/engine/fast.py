@@ -37,6 +37,23 @@ def mixes_only_by_attention(layout: Layout) -> bool:
     return kinds <= {"full_attention", "sliding_attention"} and not convolves
 
 
+def fast_patches(model: Any, layout: Layout, trees: bool) -> Iterator[Patch]:
+    """The layers' arithmetic, which the sampler shares."""
+    modules = [module for layer in layout.layers for module in layer.modules()]
+    for module in modules:
+        if is_frozen_linear(getattr(module, "base_layer", module)):
+            yield module, "forward", partial(project, module)
+        elif norm := fast_norm(module):
+            yield module, "forward", norm
+    for source in {sys.modules[type(module).__module__] for module in modules}:
+        stock = getattr(source, "apply_rotary_pos_emb", None)
+        if stock and (rotary := fast_rotary(stock)):
+            yield source, "apply_rotary_pos_emb", rotary
+    if trees:
+        yield layout.config, "_attn_implementation_internal", IMPLEMENTATION
+        yield from float32_rotation(model, layout)
+
+
 class FastEngine(Engine):
     """With `trees` a pass is a prefix tree of many rows. Without, it is one row through the stock attention."""
 
@@ -50,24 +67,9 @@ class FastEngine(Engine):
         if not is_frozen_linear(self.head):
             raise NotImplementedError("an output head that is not a frozen matrix")
         self.fused = [ffn for ffn in self.layout.ffns if is_fusable(ffn)]
-        self.patches = list(self._patches())
+        self.patches = list(fast_patches(model, self.layout, trees))
         rows = "a row at a time" if not trees else "no padding" if trace.dropout else "prefix tree"
         self.description = f"fast ({rows}, {'fused FFN, ' if self.fused else ''}head on labels only)"
-
-    def _patches(self) -> Iterator[Patch]:
-        modules = [module for layer in self.layout.layers for module in layer.modules()]
-        for module in modules:
-            if is_frozen_linear(getattr(module, "base_layer", module)):
-                yield module, "forward", partial(project, module)
-            elif norm := fast_norm(module):
-                yield module, "forward", norm
-        for source in {sys.modules[type(module).__module__] for module in modules}:
-            stock = getattr(source, "apply_rotary_pos_emb", None)
-            if stock and (rotary := fast_rotary(stock)):
-                yield source, "apply_rotary_pos_emb", rotary
-        if self.trees:
-            yield self.layout.config, "_attn_implementation_internal", IMPLEMENTATION
-            yield from float32_rotation(self.model, self.layout)
 
     def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
         on_cpu = CPU_PASS_TOKENS * 4 // self.model.get_input_embeddings().weight.dtype.itemsize
@@ -111,7 +113,8 @@ class FastEngine(Engine):
 
         def head(states: Tensor) -> Tensor:
             hidden = states.squeeze(0).index_select(0, labels.nodes)
-            results.append(label_logprobs(hidden, Projection.of(self.head), labels, self.trace.logit_rule))
+            rule = self.trace.logit_rule.at(self.temperature)
+            results.append(label_logprobs(hidden, Projection.of(self.head), labels, rule))
             return states.new_zeros(1, 1, 1)
 
         needed = {self.trace.last_ffn.path: labels.nodes} if self.trace.last_ffn else {}

@@ -24,6 +24,7 @@ class PlainEngine(Engine):
         ids, labels = torch.tensor([example.input_ids, example.labels], device=self.device)
         logits = self.model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         learned = labels[1:] != IGNORE
-        logprobs = -torch.nn.functional.cross_entropy(logits[learned].float(), labels[1:][learned], reduction="none")
+        logits = logits[learned].float().div_(self.temperature)
+        logprobs = -torch.nn.functional.cross_entropy(logits, labels[1:][learned], reduction="none")
         del logits
         yield [logprobs]

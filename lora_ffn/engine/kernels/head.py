@@ -45,6 +45,10 @@ class LogitRule:
     factor: float = 1.0
     cap: float | None = None
 
+    def at(self, temperature: float) -> "LogitRule":
+        """The rule that also divides the capped logits by `temperature`."""
+        return LogitRule(self.factor / temperature, self.cap and self.cap / temperature)
+
 
 class _LogProbs(torch.autograd.Function):
     """log softmax(h Wᵀ)[target] for each pair, with h [positions, d_model].
