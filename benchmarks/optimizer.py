@@ -47,29 +47,28 @@ def main() -> None:
 
     base = cache(lambda: load_base(job_for({})))
 
-    def measure(changes: dict[str, Any]) -> dict[str, float]:
-        job = job_for(changes)
+    def measure(job: Any) -> dict[str, float]:
         with open_trainer(job, base()) as (trainer, _):
             while not trainer.finished:
                 trainer.step()
             return {"loss": round(trainer.evaluate(), 4), "drift": round(drift(trainer.model, job.data.tokenizer), 4)}
 
     setting = {"data": [Path(name).parent.name for name in options.data]}
-    setting |= options.model_dump(include={"model", "strategy", "rank", "batch_size", "max_eval_rows"})
+    setting |= options.model_dump(include={"model", "strategy", "rank", "alpha", "batch_size", "max_eval_rows"})
     runs = [{"optimizer": "adamw", "lr": lr, "max_steps": options.max_steps} for lr in options.adamw_lrs]
     runs += [{"optimizer": "muon", "max_steps": steps} for steps in options.default_steps]
     path = Path(options.results) if options.results else None
-    found = defaultdict(list)
+    found: dict[str, list[Any]] = defaultdict(list)
     for changes in (run | {"seed": seed} for seed in options.seeds for run in runs):
+        job = job_for(changes)
+        run = setting | changes | {"lr": job.config.lr}
         stored = map(json.loads, path.read_bytes().splitlines()) if path and path.exists() else ()
-        if not (line := next((line for line in stored if line["run"] == setting | changes), None)):
-            line = {"run": setting | changes} | measure(changes)
+        if not (line := next((line for line in stored if line["run"] == run), None)):
+            line = {"run": run} | measure(job)
             if path:
                 with path.open("a", encoding="utf-8") as file:
                     file.write(json.dumps(line) + "\n")
-        found[f"{changes['optimizer']} at {changes.get('lr', 'its default')}, {changes['max_steps']} steps"].append(
-            line
-        )
+        found[f"{run['optimizer']} at {run['lr']:g}, {run['max_steps']} steps"].append(line)
     for name, lines in found.items():
         losses = [line["loss"] for line in lines]
         print(f"{name:<34}loss {mean(losses):.4f} {losses}  drift {mean(line['drift'] for line in lines):.3f}")

@@ -41,7 +41,7 @@ class SelectionOptions(Options):
     """Which step's adapter the run ends with."""
 
     eval_every: NonNegativeInt | None = None
-    """Measure the held-out loss every so many steps. 0: only before and after. By default what 5% of the time allows."""
+    """Measure the held-out loss every so many steps. 0: only before and after. By default within 5% of the time."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations in a row without a new best."""
     keep: Literal["best", "last"] = "best"

@@ -70,7 +70,7 @@ class Muon(torch.optim.AdamW):
 
     @torch.no_grad()
     def calibrate(self, engine: Engine, examples: Iterable[Example]) -> None:
-        """Measure P and g on the first of `examples`. An A whose B is still zero becomes A P. Only the first call counts."""
+        """Measure P and g on the first of `examples`, once. An A whose B is still zero becomes A P."""
         if not self.batches or self.state:
             return
         measured = calibrate(engine, [pair.layer for batch in self.batches for pair in batch], examples)
@@ -89,7 +89,7 @@ class Muon(torch.optim.AdamW):
     def step(self) -> None:  # type: ignore[override]
         """Uses up the gradients."""
         for batch in self.batches:
-            a, b = [pair.a for pair in batch], [pair.b for pair in batch]
+            a, b = list[Tensor](pair.a for pair in batch), list[Tensor](pair.b for pair in batch)
             of_a, of_b = self.state[a[0]], self.state[b[0]]
             if not of_a:
                 raise RuntimeError("Muon needs `calibrate(engine, examples)` before its first step.")
@@ -100,7 +100,7 @@ class Muon(torch.optim.AdamW):
             for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
                 if group["weight_decay"]:
                     torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(parameters, steps.unbind(), alpha=-group["lr"] * size)
+                torch._foreach_add_(parameters, steps.mul_(-group["lr"] * size).unbind())
         super().step()
 
 

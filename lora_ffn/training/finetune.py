@@ -61,7 +61,7 @@ def finetune(
         folder = world.from_main(lambda: stack.enter_context(claimed_run(asked)))
         earlier = world.from_main(lambda: read_run(folder) if asked.resume and is_run(folder) else None)
         config = (inherit(asked, earlier) if earlier else asked).replace(output=folder)
-        world.from_main(lambda: check_replaceable(folder, config))
+        world.from_main(partial(check_replaceable, folder, config))
         known = [earlier.data_fingerprint] if earlier else []
         if make_optimizer and "optimizer" not in asked.model_fields_set:  # Muon's default rate suits no other rule
             config = config.replace(optimizer="adamw")

@@ -34,7 +34,7 @@ def train(
     saved_at = time.monotonic()
 
     def due(every: int | None, number: int) -> bool:
-        return every is not None and number % every == 0
+        return number % every == 0 if every else False
 
     def save(state: TrainerState) -> None:
         if state.log:  # the engine's options change when it recovers from a lack of memory

@@ -167,7 +167,7 @@ def test_the_defaults_follow_the_rows_and_adamw_keeps_its_own(train, tmp_path):
         with pytest.raises(Crash):
             train(
                 name,
-                **{"data": sums(rows), "eval_data": None, "lr": None, "batch_size": 16} | changes,
+                **{"data": sums(rows), "eval_data": None, "lr": None, "batch_size": 16, "max_steps": None} | changes,
                 on_step=crash_at(1),
             )
         record = read_run(tmp_path / name)

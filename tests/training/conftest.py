@@ -14,7 +14,8 @@ def on_the_cpu(monkeypatch):
 def options(tiny_folder):
     """Nine rows in steps of 4, 4 and 1, for three epochs."""
     data = {"data": sums(9), "eval_data": sums(3, start=20)}
-    return data | {"model": tiny_folder, "dtype": "float32", "rank": 4, "batch_size": 4, "lr": 2e-3, "samples": 0}
+    steps = {"batch_size": 4, "max_steps": 9, "lr": 2e-3}
+    return data | steps | {"model": tiny_folder, "dtype": "float32", "rank": 4, "samples": 0}
 
 
 @pytest.fixture

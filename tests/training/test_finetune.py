@@ -19,7 +19,7 @@ from tests.tiny import tiny_model, tiny_tokenizer
 from tests.training.support import adapter_of, assert_identical, distance, log_of, sums
 
 # These replies differ from the training rows', so that the held-out loss falls for a while and then rises.
-OVERFITS = {"eval_data": [{"prompt": "?", "completion": "Zz"}], "lr": 2e-2, "max_steps": 12, "eval_every": 1}
+OVERFITS = {"eval_data": [{"prompt": "?", "completion": "Zz"}], "lr": 0.1, "max_steps": 12, "eval_every": 1}
 
 
 def test_stock_peft_gives_the_reported_held_out_loss(unbroken):
@@ -75,7 +75,7 @@ def test_plain_text_trains_and_has_no_samples(train):
 
 
 def test_less_than_one_batch_trains_and_no_held_out_share_means_no_evaluation(train):
-    result = train(data=sums(2), eval_data=None, eval_fraction=0, samples=3)
+    result = train(data=sums(2), eval_data=None, eval_fraction=0, samples=3, epochs=3)
     assert len(result.steps) == 3
     assert (result.eval_loss_before, result.eval_loss, result.samples) == (None, None, [])
 

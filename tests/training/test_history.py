@@ -18,9 +18,8 @@ from tests.training.support import log_of, sums
 
 
 class Later(TrainConfig):
-    """A later release, with one more option and other defaults."""
+    """A later release, with other defaults."""
 
-    optimizer: str = "muon"
     schedule: str = "linear"
     weight_decay: float = 0.1
 
@@ -33,7 +32,6 @@ class LaterStudy(Later, StudyConfig):
 def stored(tmp_path, monkeypatch):
     """The settings that the stored run's command named."""
     monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "copy"))
-    monkeypatch.setitem(OLDEST, "optimizer", "adamw")
     settings = json.loads(Path("run/run.json").read_bytes())["settings"]
     return {name: value for name, value in settings.items() if value != OLDEST.get(name)} | {"resume": True}
 
@@ -66,12 +64,11 @@ def test_a_run_that_lacks_an_engine_option_resumes(stored):
 def test_an_old_study_resumes_as_it_began_after_options_and_defaults_change(tiny_folder, tmp_path, monkeypatch):
     options = {"model": tiny_folder, "data": sums(4), "eval_data": sums(4, 9), "strategies": "minimal", "seeds": 0}
     options |= {"max_steps": 1, "samples": 0, "output": tmp_path, "quiet": True, "dtype": "float32"}
-    first = compare(**options)
+    first = compare(**options, optimizer="adamw")
     record = json.loads((tmp_path / "study.json").read_bytes())
     del record["settings"]
     (tmp_path / "study.json").write_text(json.dumps(record))
 
-    monkeypatch.setitem(OLDEST, "optimizer", "adamw")
     monkeypatch.setattr(studies, "StudyConfig", LaterStudy)
     monkeypatch.setattr(variants, "TrainConfig", Later)
     with pytest.raises(LoraFfnError, match="--optimizer was 'adamw' and is now 'muon'"):

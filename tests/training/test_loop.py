@@ -96,8 +96,9 @@ def test_float16_repeats_an_overflowing_step_at_a_lower_scale():
 
 def test_an_infinite_gradient_stops_before_the_update():
     with trainer_for(tiny_model(), engine="plain") as trainer:
+        trainer.step()
         before = trainer.adapter()
         next(iter(trainer.names)).register_hook(lambda gradient: gradient + torch.inf)
-        with pytest.raises(Diverged, match="step 1 the gradient"):
+        with pytest.raises(Diverged, match="step 2 the gradient"):
             trainer.step()
         torch.testing.assert_close(trainer.adapter(), before, rtol=0, atol=0)

@@ -50,5 +50,5 @@ def test_rate_rises_from_above_zero_then_follows_transformers(name):
 
 
 def test_a_constant_schedule_has_no_warm_up_unless_asked():
-    assert Schedule(TrainConfig(schedule="constant", max_steps=100), 10).lr(1) == 5e-4
-    assert Schedule(TrainConfig(max_steps=100), 10).lr(1) == pytest.approx(1e-4)
+    assert Schedule(TrainConfig(schedule="constant", max_steps=100, lr=5e-4), 10).lr(1) == 5e-4
+    assert Schedule(TrainConfig(max_steps=100, lr=5e-4), 10).lr(1) == pytest.approx(1e-4)
