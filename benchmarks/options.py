@@ -68,5 +68,6 @@ class Workload:
     tokens: list[int]  # in each step
     dtype: str
     hardware: str
-    flops: float  # the measured rate of matrix products
-    limit: float  # tokens a second if only the needed frozen products were computed, at that rate
+    flops: float = 0  # the measured rate of matrix products
+    limit: float = 0  # tokens a second if only the needed frozen products were computed, at that rate
+    lrs: list[float] | None = None  # of each step of the loops, in place of a constant rate

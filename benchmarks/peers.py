@@ -63,7 +63,8 @@ def peft_loop(
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trainable, options.lr, weight_decay=0.0, fused=True)
     scaler = torch.amp.GradScaler(DEVICE.type, enabled=dtype == torch.float16)
-    for step in steps:
+    for step, lr in zip(steps, work.lrs or [options.lr] * len(steps), strict=True):
+        optimizer.param_groups[0]["lr"] = lr
         label_count = sum(label != IGNORE for row in step for label in row["labels"])
         total = torch.zeros((), device=DEVICE)
         for rows in packs(step, options.pack_tokens or (320 if DEVICE.type == "cpu" else 4096)):
