@@ -1,10 +1,12 @@
 """Read a saved PEFT adapter's settings and matrices, and check that they fit a model."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from peft import LoraConfig
+from safetensors.torch import save
 from torch import Tensor, nn
 
 from lora_ffn.adapters.names import PEFT_PREFIX, renamed, retargeted
@@ -25,6 +27,13 @@ class SavedAdapter:
     """A fused matrix counts as masked where one half of its B is zero and the other is not."""
     untrained: bool
     """Every B is still zero, so the weights cannot say which halves are masked."""
+
+
+def adapter_fingerprint(folder: str) -> str:
+    """Equal for adapters with the same weights and scale, wherever they are."""
+    config, weights = read_adapter_files(folder)
+    scale = [getattr(config, name, None) for name in ("lora_alpha", "use_rslora")]
+    return hashlib.sha256(repr(scale).encode() + save(weights)).hexdigest()[:32]
 
 
 def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> SavedAdapter:

@@ -6,6 +6,9 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
 
 from lora_ffn.config.base import Options
 
+RowKind = Literal["replies", "pairs", "labelled", "prompts"]
+"""What an objective trains on: replies or text to learn, chosen and rejected replies, good and bad ones, or prompts."""
+
 
 class FormatOptions(Options):
     """How a row becomes tokens. A run remembers these for evaluation and generation."""
@@ -14,6 +17,12 @@ class FormatOptions(Options):
     """The column that holds the user's message. Each column option also takes a path: answers.text.0."""
     completion_column: str | None = None
     """The column that holds the reply to learn, or a whole chat."""
+    chosen_column: str | None = None
+    """The column that holds the better reply of a pair, or its whole chat."""
+    rejected_column: str | None = None
+    """The column that holds the worse reply of a pair, or its whole chat."""
+    label_column: str | None = None
+    """The column that says whether the reply is good or bad."""
     text_column: str | None = None
     """The column that holds plain text, for continued pretraining."""
     prompt_template: str | None = None

@@ -22,7 +22,9 @@ OLDEST: dict[str, Any] = {
     **{"eval_every": None, "patience": None, "keep": "best"},
     **{"engine": "auto", "micro_batch_tokens": None, "activation_checkpointing": "auto"},
     **{"data_revision": None},
-    **{"objective": None, "make_optimizer": None, "optimizer": "adamw"},
+    **{"own_objective": None, "make_optimizer": None, "optimizer": "adamw"},
+    **{"objective": "sft", "beta": None, "sft_weight": None, "simpo_gamma": None, "bad_weight": None},
+    **{"chosen_column": None, "rejected_column": None, "label_column": None},
     # Studies alone have these.
     **{"strategies": ["full", "gate_up", "minimal"], "ranks": [], "equal": "rank", "variants": {}, "lrs": []},
     **{"seeds": [], "metrics": ["loss"], "choose_rows": None, "score_rows": 512, "extract": None},

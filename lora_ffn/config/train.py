@@ -8,6 +8,7 @@ from lora_ffn.config.base import Options
 from lora_ffn.config.data import DataOptions
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import AdapterOptions, ModelOptions
+from lora_ffn.config.objective import ObjectiveOptions
 
 
 class OptimizerOptions(Options):
@@ -75,6 +76,13 @@ class RunOptions(Options):
 
 # Fields are listed from the last base to the first, so `--help` starts with the model.
 class TrainConfig(
-    EngineOptions, RunOptions, SelectionOptions, OptimizerOptions, DataOptions, AdapterOptions, ModelOptions
+    EngineOptions,
+    RunOptions,
+    SelectionOptions,
+    OptimizerOptions,
+    ObjectiveOptions,
+    DataOptions,
+    AdapterOptions,
+    ModelOptions,
 ):
     """Everything that `finetune` and `lora-ffn train` take."""

@@ -9,13 +9,15 @@ from dataclasses import asdict, dataclass, field
 from itertools import chain, pairwise
 from pathlib import Path
 
-from lora_ffn.config.data import FormatOptions
+from lora_ffn.config.data import FormatOptions, RowKind
 from lora_ffn.data.chat.format import ChatFormat, Draft, Parts, TooLong
 from lora_ffn.data.chat.tokens import BREAK
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import SUMMARY, CorpusWriter
 from lora_ffn.data.read.sources import Source
-from lora_ffn.data.rows.shapes import to_conversations
+from lora_ffn.data.rows.kinds import READERS
+from lora_ffn.data.rows.preferences import EQUAL_SIDES
+from lora_ffn.data.rows.shapes import Reader, to_conversations
 from lora_ffn.data.values import InvalidRow, LeftOut
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.terminal import printable
@@ -72,14 +74,14 @@ class RowIssues:
             self.add(INVALID, f"{place}: {error}")
         except TooLong as error:
             self.add(TOO_LONG, f"{place}: {error}")
+        except LeftOut as reason:
+            self.add(str(reason), f"{place}.")
 
-    def read(
-        self, sources: list[Source], options: FormatOptions, *, need_replies: bool = True
-    ) -> Iterator[tuple[str, Conversation]]:
+    def read(self, sources: list[Source], options: FormatOptions, read: Reader) -> Iterator[tuple[str, Conversation]]:
         """The usable conversations with their places. The others are counted."""
         for place, fields in (row for source in sources for row in source.rows()):
             with self.row(place):
-                for found in to_conversations(fields, options, need_replies=need_replies):
+                for found in to_conversations(fields, options, read):
                     if isinstance(found, LeftOut):
                         self.add(str(found), f"{place}.")
                     else:
@@ -108,13 +110,13 @@ def quoted(names: list[str]) -> str:
 
 
 def build_corpus(
-    folder: Path, sources: list[Source], chat: ChatFormat, *, limit: int | None, skip_invalid: bool
+    folder: Path, sources: list[Source], chat: ChatFormat, kind: RowKind, *, limit: int | None, skip_invalid: bool
 ) -> None:
     """Write the corpus and its `Summary`."""
     issues = RowIssues()
     systems: set[str | None] = set()
     with CorpusWriter(folder) as writer:
-        for batch, encoded in _tokenized(_batches(sources, chat, issues, limit), chat):
+        for batch, encoded in _tokenized(_batches(sources, chat, kind, issues, limit), chat):
             for (place, conversation, _), examples in zip(batch, encoded, strict=True):
                 with issues.row(place):
                     _add(writer, conversation, examples, chat, limit)
@@ -127,27 +129,38 @@ def build_corpus(
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 
 
-def _batches(sources: list[Source], chat: ChatFormat, issues: RowIssues, limit: int | None) -> Iterator[_Batch]:
+def _batches(
+    sources: list[Source], chat: ChatFormat, kind: RowKind, issues: RowIssues, limit: int | None
+) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
-    for place, conversation in issues.read(sources, chat.options):
+    for place, conversation in issues.read(sources, chat.options, READERS[kind]):
         with issues.row(place):
-            drafts = chat.draft(conversation, limit)
+            drafts, notes = _drafts(conversation, chat, kind, limit)
             text = "".join(map("".join, drafts))
-            if BREAK in text:
-                issues.add("special", place)
-            if "\r" in text:
-                issues.add("returns", place)
-            if conversation.messages and conversation.learned_turns[-1] < len(conversation.messages) - 1:
-                issues.add("trailing", place)
-            if chat.alters_replies(conversation, drafts):
-                issues.add("altered", place)
+            for note in dict.fromkeys(["special"] * (BREAK in text) + ["returns"] * ("\r" in text) + notes):
+                issues.add(note, place)
             batch.append((place, conversation, drafts))
             size += len(conversation.example.input_ids if conversation.example else text)
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
     yield batch
+
+
+def _drafts(row: Conversation, chat: ChatFormat, kind: RowKind, limit: int | None) -> tuple[list[Draft], list[str]]:
+    """The row's examples as text, and the `NOTES` on its replies."""
+    if kind == "prompts":
+        return [[chat.prompt_text(row.prompt, row.tools)]], []
+    drafts, notes = [], []
+    for side in filter(None, (row, row.rejected)):
+        own = chat.draft(side, limit)
+        if kind != "replies" and len(own) > 1:
+            raise InvalidRow("the chat template rewrites earlier turns, so only one reply can be judged. Keep one.")
+        notes += ["trailing"] * bool(side.messages and side.learned_turns[-1] < len(side.messages) - 1)
+        notes += ["altered"] * chat.alters_replies(side, own)
+        drafts += own
+    return drafts, notes
 
 
 def _tokenized(batches: Iterator[_Batch], chat: ChatFormat) -> Iterator[tuple[_Batch, list[list[Parts]]]]:
@@ -168,6 +181,8 @@ def _add(writer: CorpusWriter, row: Conversation, examples: list[Parts], chat: C
         _add_document(writer, row, examples[0], size, chat)
     elif limit and length > limit:
         raise TooLong(length, limit)
+    elif row.rejected and examples[0] == examples[1]:  # the template trimmed what told them apart
+        raise LeftOut(EQUAL_SIDES)
     else:
         writer.add(row, examples)
 

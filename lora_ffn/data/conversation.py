@@ -1,7 +1,7 @@
 """What every shape of row is turned into."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from lora_ffn.data.example import Example
@@ -24,6 +24,20 @@ class Conversation:
     """A pre-tokenized row, which has neither messages nor text."""
     unused: tuple[str, ...] = field(default=(), compare=False)
     """The row's filled columns, and keys inside them, that nothing was taken from."""
+    rejected: "Conversation | None" = None
+    """The worse side of a pair, whose better side this is."""
+    columns: dict[str, Any] = field(default_factory=dict)
+    """What an objective reads beside the tokens, as JSON: a labelled reply's "good", or all of a prompt's columns."""
+
+    @property
+    def prompt(self) -> list[Message]:
+        """The messages without the replies that end them."""
+        return self.messages[: max((i + 1 for i, m in enumerate(self.messages) if m["role"] != "assistant"), default=0)]
+
+    def judged_from(self, start: int) -> "Conversation":
+        """With the replies before this position as context."""
+        context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in self.messages[:start]]
+        return replace(self, messages=context + self.messages[start:])
 
     @property
     def learned_turns(self) -> list[int]:

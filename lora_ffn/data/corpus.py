@@ -48,10 +48,13 @@ class CorpusWriter(ExitStack):
                 learned += (b"\1" if i % 2 else b"\0") * len(part)
             bounds.extend((self._tokens + start, self._tokens + len(ids)))
             longest = max(longest, len(ids) - start)
-        record = json.dumps([conversation.messages, conversation.tools, conversation.text]).encode()
+        record = json.dumps(
+            [conversation.messages, conversation.tools, conversation.text, conversation.columns]
+        ).encode()
+        columns = json.dumps(conversation.columns, sort_keys=True).encode() if conversation.columns else b""
         sizes = (self._examples, len(examples), len(ids), learned.count(1), longest, self._bytes, len(record))
         key = _given_prompt_key(conversation.example) if conversation.example else conversation.prompt_key
-        row = array("q", (*sizes, key, short_hash(ids.tobytes() + learned)))
+        row = array("q", (*sizes, key, short_hash(ids.tobytes() + learned + columns)))
         buffers: list[Any] = [ids, learned, bounds, record, row]
         for file, data in zip(self._files.values(), buffers, strict=True):
             file.write(data)
@@ -68,7 +71,10 @@ def _given_prompt_key(example: Example) -> int:
 
 
 class Corpus:
-    """Rows of examples. A row has one example, or several where the template rewrites earlier turns."""
+    """Rows of examples. A row has one example, or several where the template rewrites earlier turns.
+
+    A pair has the chosen example and then the rejected one. A prompt has one example, with no labels.
+    """
 
     def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object) -> None:
         self._arrays, self._owner = arrays, owner
@@ -96,10 +102,12 @@ class Corpus:
         return (self[index] for index in range(len(self)))
 
     def conversation(self, index: int) -> Conversation:
+        """Of a pair, the chosen side alone."""
         row = self._arrays["rows"][self.indices[index]]
         record = self._arrays["conversations"][row["offset"] : row["offset"] + row["size"]]
-        messages, tools, text = json.loads(record.tobytes())
-        return Conversation(messages, tools, text, None if messages or text is not None else self[index][0])
+        messages, tools, text, columns = json.loads(record.tobytes())
+        example = None if messages or text is not None else self[index][0]
+        return Conversation(messages, tools, text, example, columns=columns)
 
     def _column(self, name: str) -> np.ndarray:
         return self._arrays["rows"][name][self.indices]
@@ -130,7 +138,7 @@ class Corpus:
 
     @property
     def fingerprint(self) -> str:
-        """Of the rows' ids and labels, in order."""
+        """Of the rows' ids, labels and columns, in order."""
         return hashlib.sha256(self._column("content").tobytes()).hexdigest()
 
     def overlap(self, other: "Corpus") -> int:

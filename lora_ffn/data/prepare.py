@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from lora_ffn.config.data import DataOptions, FormatOptions, SourceOptions
+from lora_ffn.config.data import DataOptions, FormatOptions, RowKind, SourceOptions
 from lora_ffn.data.build import INVALID, RowIssues, Summary, build_corpus, count_rows
 from lora_ffn.data.cache import cached_entry
 from lora_ffn.data.chat.format import ChatFormat, resolve_system
@@ -17,7 +17,8 @@ from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.corpus import SUMMARY, Corpus
 from lora_ffn.data.read.sources import Source, find_sources
-from lora_ffn.data.rows.shapes import check_columns
+from lora_ffn.data.rows.kinds import check_kind, detect_kind
+from lora_ffn.data.rows.shapes import check_columns, read_reply
 from lora_ffn.errors import LoraFfnError
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ class PreparedData:
     """Resolved, so that it can be stored and used anywhere with `tokenizer`. Includes a shared system prompt."""
     tokenizer: Any
     """A copy that carries the template trained with."""
+    kind: RowKind
 
 
 def prepare(
@@ -54,11 +56,12 @@ def prepare(
     rows: Any = None,
     eval_rows: Any = None,
     fingerprints: Container[str] = (),
+    kind: RowKind | None = None,
 ) -> PreparedData:
     """Tokenize the data, or find it in the cache, and set the held-out rows aside.
 
     `rows` and `eval_rows` stand in for the files: a `datasets.Dataset` or a list of dicts. `fingerprints` are those
-    that the run or the study has recorded, if it exists already.
+    that the run or the study has recorded, if it exists already. By default the rows show their `kind`.
     """
     check_columns(options)
     limit = options.max_length or context_length
@@ -77,7 +80,12 @@ def prepare(
         # A folder of data often holds the evaluation file as well.
         sources = [source for source in sources if source.name not in {s.name for s in eval_sources}] or sources
 
-    all_rows, summary = _corpus(sources, chat, options, limit)
+    kind = kind or detect_kind((fields for source in sources for _, fields in source.rows()), options)
+    check_kind(options, kind)
+    if demo and kind in ("pairs", "labelled"):
+        raise LoraFfnError("The demo task has no preferences. Pass --data.")
+    corpus = partial(_corpus, kind=kind, options=options, limit=limit)
+    all_rows, summary = corpus(sources, chat)
     left_out, unused, notices = summary.left_out, summary.unused_columns, summary.notices
     remembered = chat.options.replace(system=chat.options.system or summary.system or None)
     train, held_out = all_rows, None
@@ -86,9 +94,9 @@ def prepare(
         asked = chat if remembered.system == chat.options.system else ChatFormat(chat.tokenizer, remembered, vocabulary)
         if fingerprints and asked is not chat:
             with suppress(LoraFfnError):
-                bare, _ = _corpus(eval_sources, chat, options, limit)
+                bare, _ = corpus(eval_sources, chat)
                 asked = chat if _fingerprint(train, bare) in fingerprints else asked
-        held_out, summary = _corpus(eval_sources, asked, options, limit)
+        held_out, summary = corpus(eval_sources, asked)
         left_out |= {f"{reason} (evaluation data)": count for reason, count in summary.left_out.items()}
         unused = sorted({*unused, *summary.unused_columns})
         notices += [notice for notice in summary.notices if notice not in notices]
@@ -106,7 +114,7 @@ def prepare(
     notices += _format_notices(chat, all_rows)
     fingerprint = _fingerprint(train, held_out)
     return PreparedData(
-        train, held_out, all_rows, demo, left_out, unused, notices, fingerprint, remembered, chat.tokenizer
+        train, held_out, all_rows, demo, left_out, unused, notices, fingerprint, remembered, chat.tokenizer, kind
     )
 
 
@@ -116,11 +124,11 @@ def _fingerprint(train: Corpus, held_out: Corpus | None) -> str:
 
 
 def _corpus(
-    sources: list[Source], chat: ChatFormat, options: SourceOptions, limit: int | None
+    sources: list[Source], chat: ChatFormat, kind: RowKind, options: SourceOptions, limit: int | None
 ) -> tuple[Corpus, Summary]:
-    key = [chat.identity(), repr((limit, options.encoding, options.skip_invalid))]
+    key = [chat.identity(), repr((kind, limit, options.encoding, options.skip_invalid))]
     key += [part for source in sources for part in (source.name, source.digest())]
-    build = partial(build_corpus, sources=sources, chat=chat, limit=limit, skip_invalid=options.skip_invalid)
+    build = partial(build_corpus, sources=sources, chat=chat, kind=kind, limit=limit, skip_invalid=options.skip_invalid)
     entry = cached_entry(key, build)
     summary = Summary(**json.loads((entry.folder / SUMMARY).read_bytes()))
     return Corpus.open(entry.folder, entry), replace(summary, notices=_source_notices(sources) + summary.notices)
@@ -155,7 +163,7 @@ def read_conversations(options: Any, rows: Any = None, *, need_replies: bool = T
     resolved, issues = resolve_system(options), RowIssues()
     sources = find_sources(options, rows)
     usable = False
-    for _, conversation in issues.read(sources, resolved, need_replies=need_replies):
+    for _, conversation in issues.read(sources, resolved, partial(read_reply, need_replies=need_replies)):
         if options.skip_invalid or not issues.counts[INVALID]:
             usable = True
             yield conversation

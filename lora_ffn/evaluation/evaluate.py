@@ -87,7 +87,7 @@ def evaluate(
     found = find_target(config, given.model, tokenizer)
     if config.predictions:
         check_table(config.predictions, "--predictions", config, found.record, overwrite=config.overwrite)
-    corpus, left_out = read_rows(found, config, given.rows)
+    corpus, _, left_out = read_rows(found, config, given.rows)
     if generates:
         check_replies([corpus.conversation(0)])
     with open_target(found, given.model) as loaded:

@@ -25,6 +25,8 @@ class Given:
     tokenizer: Any = None
     rows: Any = None
     eval_rows: Any = None
+    objective: Any = None
+    """A function of the caller's own."""
 
 
 def resolve_args[T: Options](

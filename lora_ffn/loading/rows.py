@@ -2,9 +2,9 @@
 
 import logging
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from lora_ffn.config.data import DataOptions, SourceOptions
+from lora_ffn.config.data import DataOptions, FormatOptions, RowKind, SourceOptions
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.data.read.sources import find_sources
@@ -14,7 +14,7 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.loading.target import Target
 
-_COLUMNS = ("prompt_column", "prompt_template", "completion_column", "text_column")
+_COLUMNS = ("prompt_template", *(name for name in FormatOptions.model_fields if name.endswith("_column")))
 _FROM_PYTHON = (
     "This run's rows came from Python, and it keeps no copy of them. Pass the rows to score: data= from Python, or "
     "a file as --data."
@@ -27,6 +27,13 @@ _CHANGED = (
 log = logging.getLogger(__name__)
 
 
+class Rows(NamedTuple):
+    corpus: Corpus
+    kind: RowKind
+    left_out: dict[str, int]
+    """The number of rows left out for each reason."""
+
+
 def tokenize(data: Any, tokenizer: Any, **options: Any) -> PreparedData:
     """The `train` and `held_out` rows that `finetune` would use. `options` are the fields of `DataOptions`."""
     config, given = resolve_args(DataOptions, None, options, data=data, eval_data=options.pop("eval_data", None))
@@ -36,14 +43,14 @@ def tokenize(data: Any, tokenizer: Any, **options: Any) -> PreparedData:
     return prepared
 
 
-def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus, dict[str, int]]:
-    """The rows that were given, or else the run's held-out rows, and the count of those left out by reason."""
+def read_rows(target: Target, config: SourceOptions, rows: Any, kind: RowKind | None = None) -> Rows:
+    """The rows that were given, read as this `kind` or as what they look like, or else the run's held-out rows."""
     read = partial(prepare, tokenizer=target.tokenizer, context_length=target.context, vocabulary=target.vocabulary)
     if config.data or rows is not None:
-        prepared = read(data_options(target, config, rows), rows=rows)
+        prepared = read(data_options(target, config, rows), rows=rows, kind=kind)
         for notice in prepared.notices:
             log.warning("%s", notice)
-        return prepared.train, prepared.left_out
+        return Rows(prepared.train, prepared.kind, prepared.left_out)
     if (record := target.record) is None:
         raise LoraFfnError("There are no rows. Pass --data.")
     trained = {name: value for name, value in record.settings.items() if name in DataOptions.model_fields}
@@ -53,7 +60,7 @@ def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus,
     # A run without files had the demo or rows from Python. A checkpoint has no results to say which.
     from_python = not options.data and not record.results.get("demo")
     try:
-        prepared = read(options, fingerprints=[record.data_fingerprint])
+        prepared = read(options, fingerprints=[record.data_fingerprint], kind=record.row_kind)
     except LoraFfnError as error:
         problem = _FROM_PYTHON if from_python else f"Cannot read the run's held-out rows again, so pass --data. {error}"
         raise LoraFfnError(problem) from None
@@ -61,7 +68,7 @@ def read_rows(target: Target, config: SourceOptions, rows: Any) -> tuple[Corpus,
         raise LoraFfnError(_FROM_PYTHON if from_python else _CHANGED)
     if prepared.held_out is None:
         raise LoraFfnError("This run held out no rows. Pass --data.")
-    return prepared.held_out, {}
+    return Rows(prepared.held_out, prepared.kind, {})
 
 
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:

@@ -27,13 +27,17 @@ from lora_ffn.runs.record import WEIGHTS, RunRecord, is_run, read_run
 from lora_ffn.storage import parse_json, reading
 
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
+_PREFERENCE_COLUMNS = ("chosen_column", "rejected_column", "label_column")
 # Giving an option cancels these others of the run's.
 _RIVALS = {
     "system_file": ("system",),
     "prompt_column": ("prompt_template", "text_column"),
     "prompt_template": ("prompt_column", "text_column"),
-    "completion_column": ("text_column",),
-    "text_column": ("prompt_column", "prompt_template", "completion_column"),
+    "completion_column": ("text_column", *_PREFERENCE_COLUMNS),
+    "text_column": ("prompt_column", "prompt_template", "completion_column", *_PREFERENCE_COLUMNS),
+    "chosen_column": ("completion_column", "text_column", "label_column"),
+    "rejected_column": ("completion_column", "text_column", "label_column"),
+    "label_column": ("text_column", "chosen_column", "rejected_column"),
 }
 
 

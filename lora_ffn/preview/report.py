@@ -19,6 +19,7 @@ from lora_ffn.distributed.world import World
 from lora_ffn.engine.tree import tree_size
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.model.hardware import default_device
+from lora_ffn.objectives.table import asked_rows
 from lora_ffn.preview.token_check import check_tokens
 from lora_ffn.terminal import printable_lines, shortened
 from lora_ffn.training.job import plan_job
@@ -97,7 +98,10 @@ def preview_data(
         job = plan_job(config, World(default_device()).holding(given.model), given, check_memory=False)
         prepared = replace(job.data, notices=job.data.notices + check_tokens(job, given.model))
     else:
-        prepared = prepare(config, tokenizer, context_length=None, rows=given.rows, eval_rows=given.eval_rows)
+        kind = asked_rows(config, given)
+        prepared = prepare(
+            config, tokenizer, context_length=None, rows=given.rows, eval_rows=given.eval_rows, kind=kind
+        )
     everything = prepared.all_rows
     return DataPreview(
         data=prepared,

@@ -1,7 +1,7 @@
 """The log of a run: one `Step` a line of metrics.jsonl."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 
@@ -20,12 +20,19 @@ class Step:
     eval_loss: float | None = None
     """The held-out loss after the update, on the steps that measure it."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """The objective's other figures."""
+    """The objective's other figures. Those of the held-out rows begin with "eval_"."""
 
     @classmethod
     def of(cls, figures: dict[str, Any]) -> "Step":
         own = {entry.name: figures[entry.name] for entry in fields(cls) if entry.name in figures}
         return cls(**own, metrics={name: value for name, value in figures.items() if name not in own})
+
+    def evaluated(self, held_out: dict[str, float]) -> "Step":
+        others = {f"eval_{name}": value for name, value in held_out.items() if name != "loss"}
+        return replace(self, eval_loss=held_out["loss"], metrics=self.metrics | others)
+
+    def held_out(self) -> dict[str, float]:
+        return {name.removeprefix("eval_"): value for name, value in self.figures().items() if name.startswith("eval_")}
 
     def figures(self) -> dict[str, float]:
         own = {name: value for name, value in vars(self).items() if value is not None and name != "metrics"}

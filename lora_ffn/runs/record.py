@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from lora_ffn.config.data import FormatOptions
+from lora_ffn.config.data import FormatOptions, RowKind
 from lora_ffn.config.history import in_effect
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.errors import LoraFfnError
@@ -51,6 +51,9 @@ class RunRecord:
     """Empty until the run has finished."""
     inputs: list[str] = field(default_factory=list)
     """The absolute paths of the files that the tokens came from. The oldest runs list none."""
+    row_kind: RowKind = "replies"
+    reference: dict[str, str] | None = None
+    """The absolute `path` and the `fingerprint` of the adapter that the objective measures against, if there is one."""
     format_version: int = FORMAT_VERSION
 
     def write(self, folder: Path) -> None:

@@ -115,7 +115,7 @@ class Trials:
         """Train from the trial's checkpoint up to `step`, measure it there, and store the outcome."""
         job, folder = self.variant.trial(trial.lr, self.seed), self._folder(trial.lr)
         first, record, initial = self._start
-        trainer = job.trainer(first.model, self.variant.validation, first.engine)
+        trainer = job.trainer(first.model, self.variant.validation, first)
         saved = newest_checkpoint(folder)
         if saved and len(saved.log) <= step:
             trainer.load(saved)
@@ -142,7 +142,7 @@ class Trials:
 
     def _scored(self, trial: Trial, trainer: Trainer) -> Trial:
         config, job = self.study.config, self.variant.trial(trial.lr, self.seed)
-        results = summarize(trainer, len(trainer.log), None, job.data.demo)
+        results = summarize(trainer, len(trainer.log), {}, job.data.demo)
         start, rows = time.perf_counter(), self.variant.test
         options = ScoreOptions(extract=config.extract, max_new_tokens=config.max_new_tokens)
         try:

@@ -18,6 +18,7 @@ from lora_ffn.data.prepare import PreparedData
 from lora_ffn.distributed.world import World
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
+from lora_ffn.objectives.table import asked_rows
 from lora_ffn.terminal import quote
 from lora_ffn.training.job import Job, plan_job
 from lora_ffn.training.schedule import Schedule
@@ -55,7 +56,7 @@ def plan_variants(
     prepared: dict[str, PreparedData] = {}
 
     def plan(config: TrainConfig) -> Job:
-        key = key_of(config, DataOptions) + f"{config.model}@{config.revision}"
+        key = key_of(config, DataOptions) + f"{config.model}@{config.revision} {asked_rows(config, given)}"
         rows = prepared.get(key, given.rows)
         job = plan_job(config, world, replace(given, rows=rows), fingerprints=fingerprints)
         prepared[key] = job.data

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
@@ -14,7 +14,9 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 from transformers import logging as transformers_logging
 
+from lora_ffn.config.objective import ObjectiveOptions
 from lora_ffn.data.build import quoted
+from lora_ffn.data.rows.kinds import ROW_NAMES
 from lora_ffn.runs.log import Step
 from lora_ffn.terminal import byte_size, counted, printable, quote, shortened
 from lora_ffn.training.job import Job
@@ -55,6 +57,7 @@ class Display:
                 "Trainable": f"{plan.formula_with_numbers} = {plan.trainable:,} "
                 f"({plan.trainable / plan.total_parameters:.2%} of the model)",
                 "Data": source or "rows from Python",
+                "Objective": _objective(job),
                 "Rows": ", ".join(rows),
                 **({"Unused": quoted(data.unused_columns)} if data.unused_columns else {}),
                 **({"System": shortened(data.format.system, LONGEST_QUOTE)} if data.format.system else {}),
@@ -79,8 +82,10 @@ class Display:
             yield
 
     @contextmanager
-    def progress(self, log: list[Step], total: int) -> Iterator[Callable[[Step], None]]:
-        """Yield a function to call after each step has joined `log`."""
+    def progress(
+        self, log: list[Step], total: int, shown: Sequence[str] = ("loss",)
+    ) -> Iterator[Callable[[Step], None]]:
+        """Yield a function to call after each step has joined `log`. It prints the `shown` figures."""
         can_redraw = bool(find_spec("ipywidgets")) if self.console.is_jupyter else self.console.is_interactive
         live = can_redraw and not self.console.quiet
         bar = progress_bar(total, len(log), self.console if live else None)
@@ -90,12 +95,12 @@ class Display:
             nonlocal next_line
             recent = log[-RECENT_STEPS:]
             speed = sum(one.tokens for one in recent) / sum(one.seconds for one in recent)
-            status = f"step {step.step}/{total}  loss {step.loss:.4f}  {speed:,.0f} tokens/s"
+            status = f"step {step.step}/{total}  {_figures(step.figures(), shown)}  {speed:,.0f} tokens/s"
             if left := advance(bar):
                 status += f"  {left} left"
             bar.update(bar.task_ids[0], description=status, refresh=True)
             if step.eval_loss is not None:
-                status += f"  held-out loss {step.eval_loss:.4f}"
+                status += f"  held-out {_figures(step.held_out(), shown)}"
             due = not live and (time.monotonic() >= next_line or step.step == total)
             if due or (step.eval_loss is not None and step.step < total):
                 self.console.print(Text(status))
@@ -104,7 +109,7 @@ class Display:
         with bar:
             yield update
 
-    def outcome(self, result: RunResult) -> None:
+    def outcome(self, result: RunResult, shown: Sequence[str] = ("loss",)) -> None:
         steps, facts = len(result.steps), {}
         facts["Trained"] = (
             f"{counted(steps, 'step')} in {timedelta(seconds=round(result.seconds))}"
@@ -112,7 +117,13 @@ class Display:
             f"{result.tokens_per_second:,.0f} tokens/s, peak memory {byte_size(result.peak_memory)}"
         )
         if result.eval_loss is not None and result.eval_loss_before is not None:
-            facts["Held-out"] = f"loss {result.eval_loss_before:.4f} before, {result.eval_loss:.4f} after"
+            before, after = (
+                result.held_out_before | {"loss": result.eval_loss_before},
+                result.held_out | {"loss": result.eval_loss},
+            )
+            facts["Held-out"] = "; ".join(
+                f"{_figures(before, [name])} before, {after[name]:.4f} after" for name in shown if name in before
+            )
             if result.eval_loss >= result.eval_loss_before:
                 facts["Held-out"] += ". It did not improve: try a lower --lr, fewer --epochs or more rows"
         if result.drift is not None:
@@ -127,6 +138,20 @@ class Display:
             self.show({label.capitalize(): shortened(text, LONGEST_QUOTE) for label, text in vars(sample).items()})
         self.console.print()
         self.show({"Next": f"lora-ffn chat {quote(result.output)}"})
+
+
+def _objective(job: Job) -> str:
+    config = job.config
+    if job.own_objective:
+        return "your own"
+    options = config.model_dump(include=ObjectiveOptions.model_fields.keys() - {"objective"}, exclude_none=True)
+    numbers = [f"{name.replace('_', ' ')} {value:g}" for name, value in options.items() if isinstance(value, float)]
+    against = [f"against {config.init_adapter or 'the base'}"] * job.objective.has_reference
+    return ", ".join([f"{config.objective} on {ROW_NAMES[job.data.kind]}", *numbers, *against])
+
+
+def _figures(figures: dict[str, float], shown: Sequence[str]) -> str:
+    return "  ".join(f"{name.replace('_', ' ')} {figures[name]:.4f}" for name in shown if name in figures)
 
 
 def progress_bar(total: float, done: int = 0, console: Console | None = None) -> Progress:

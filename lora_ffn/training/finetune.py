@@ -38,7 +38,7 @@ def finetune(
     tokenizer: PreTrainedTokenizerBase | None = None,
     data: Any = None,
     eval_data: Any = None,
-    objective: Objective | None = None,
+    objective: str | Objective | None = None,
     make_optimizer: MakeOptimizer | None = None,
     on_step: OnStep | None = None,
     quiet: bool = False,
@@ -49,9 +49,12 @@ def finetune(
 
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
-    `objective` and `make_optimizer` are functions of your own, in place of the built-in ones.
+    `objective` is a name, or like `make_optimizer` a function of your own, in place of the built-in ones.
     """
+    if objective is not None:
+        options["objective"] = "auto" if callable(objective) else objective
     asked, given = resolve_args(TrainConfig, config, options, model, tokenizer, data, eval_data)
+    given = replace(given, objective=objective if callable(objective) else None)
     world = (world or join_world()).holding(given.model)
     display = Display(quiet or not world.is_main)
     check_installed(asked.report_to)
@@ -66,14 +69,14 @@ def finetune(
         if make_optimizer and "optimizer" not in asked.model_fields_set:  # Muon's default rate suits no other rule
             config = config.replace(optimizer="adamw")
         job = plan_job(config, world, given, fingerprints=known)
-        job = replace(job, objective=objective, make_optimizer=make_optimizer)
+        job = replace(job, make_optimizer=make_optimizer)
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:
             world.from_main(lambda: check_run_files(folder))
             display.show({"Resume": f"nothing to do: the run in {folder} has finished"})
             result = world.from_main(lambda: read_result(folder))
-            display.outcome(result)
+            display.outcome(result, job.objective.shown)
         else:
             result = _run(job, given.model, folder, earlier, display, on_step)
     display.samples_and_next(result)
@@ -105,7 +108,7 @@ def _run(
         if earlier:
             check_same_run(folder, record, earlier)  # now that the weights can be compared too
         initial = trainer.adapter()
-        loss_before = trainer.evaluate() if job.data.held_out else None
+        before = trainer.held_out_figures() if job.data.held_out else {}
         if state:
             trainer.load(state)
         if config.resume:
@@ -116,7 +119,7 @@ def _run(
 
         def finish() -> RunResult:
             kept = restore_best(folder, trainer) if config.keep == "best" else len(trainer.log)
-            results = summarize(trainer, kept, loss_before, job.data.demo)
+            results = summarize(trainer, kept, before, job.data.demo)
             results["drift"] = None if config.shard else drift(trainer.model, job.data.tokenizer)
             finish_run(folder, job, trainer, replace(record, results=results))
             return read_result(folder)
@@ -126,7 +129,7 @@ def _run(
             stopping_on_signals(trainer.engine, world) as stop,
             tracked(report_to, folder, record, len(trainer.log) + 1) as track,
         ):
-            with display.progress(trainer.log, trainer.schedule.steps) as show:
+            with display.progress(trainer.log, trainer.schedule.steps, job.objective.shown) as show:
                 train(
                     job,
                     trainer,
@@ -135,7 +138,7 @@ def _run(
                     [partial(append_step, folder), show, track, *filter(None, [on_step])],
                 )
             result = world.from_main(finish)
-        display.outcome(result)
+        display.outcome(result, job.objective.shown)
         if world.is_main and not stop.requested:
             result = replace(result, samples=_samples(job, trainer, initial))
     return result

@@ -16,6 +16,7 @@ from lora_ffn import __version__
 from lora_ffn.adapters.attach import adapted
 from lora_ffn.adapters.names import whole_model
 from lora_ffn.adapters.plan import AdapterPlan, plan_adapters
+from lora_ffn.adapters.saved import adapter_fingerprint
 from lora_ffn.config.base import flag
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.chat.format import ChatFormat
@@ -24,7 +25,6 @@ from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import Example
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.distributed.world import World
-from lora_ffn.engine.base import Engine
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
@@ -42,6 +42,8 @@ from lora_ffn.model.load import (
 )
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
 from lora_ffn.objectives import Objective
+from lora_ffn.objectives.context import MakeWork
+from lora_ffn.objectives.table import Entry, asked_rows, choose
 from lora_ffn.optimizers import MakeOptimizer
 from lora_ffn.outputs.inputs import data_files
 from lora_ffn.runs.record import RunRecord
@@ -59,18 +61,22 @@ class Job:
     """A run that has passed every check that needs no weights."""
 
     config: TrainConfig
-    """With its dtype, revision, sharding and template date resolved."""
+    """With its objective, dtype, revision, sharding and template date resolved."""
     data: PreparedData
     plan: AdapterPlan
     world: World
     vocabulary: Vocabulary
+    objective: Entry
+    make_work: MakeWork
     in_memory: bool = False
     """The caller loaded the model."""
     whole: PreTrainedModel | None = None
     """The checkpoint's own class on the meta device, where only its text part is trained."""
     inputs: tuple[str, ...] = ()
     """The absolute paths of the files that the tokens came from."""
-    objective: Objective | None = None
+    reference: dict[str, str] | None = None
+    """The path and fingerprint of the adapter that the objective measures against."""
+    own_objective: Objective | None = None
     make_optimizer: MakeOptimizer | None = None
 
     @property
@@ -81,9 +87,9 @@ class Job:
     def chat(self) -> ChatFormat:
         return ChatFormat(self.data.tokenizer, self.data.format, self.vocabulary)
 
-    def trainer(self, model: PeftModel, held_out: Corpus | None, engine: Engine | None = None) -> Trainer:
-        rules = self.objective, self.make_optimizer
-        return Trainer(model, self.data.train, self.config, self.world, held_out, engine, *rules)
+    def trainer(self, model: PeftModel, held_out: Corpus | None, first: Trainer | None = None) -> Trainer:
+        shared = self.data.train, self.config, self.world, self.chat, self.make_work
+        return Trainer(model, *shared, held_out, first, self.make_optimizer)
 
     def sample(self) -> Iterator[Example]:
         """Examples from all over the training rows."""
@@ -95,7 +101,7 @@ class Job:
         local = Path(self.config.model).expanduser()
         name = str(local.resolve()) if self.config.model and local.is_dir() else self.config.model
         facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
-        schedule, rules = self.schedule, {"objective": self.objective, "make_optimizer": self.make_optimizer}
+        schedule, rules = self.schedule, {"own_objective": self.own_objective, "make_optimizer": self.make_optimizer}
         own = {kind: getattr(rule, "__name__", type(rule).__name__) if rule else None for kind, rule in rules.items()}
         return RunRecord(
             settings=self.config.model_dump() | own | (trainer.engine.options.model_dump() if trainer else {}),
@@ -109,6 +115,8 @@ class Job:
             schedule={"rows": schedule.row_count, "steps": schedule.steps, "warmup_steps": schedule.warmup_steps},
             left_out=self.data.left_out,
             unused_columns=self.data.unused_columns,
+            row_kind=self.data.kind,
+            reference=self.reference,
         )
 
 
@@ -157,9 +165,13 @@ def plan_job(
             rows=rows,
             eval_rows=eval_rows,
             fingerprints=fingerprints,
+            kind=asked_rows(config, given),
         )
-    config = config.replace(template_date=data.format.template_date)
+    config, objective = choose(config.replace(template_date=data.format.template_date), data.kind, given)
+    lr_share = None if config.lr else objective.lr_shares.get(config.optimizer)
     config = with_defaults(config, plan, len(data.train), len(data.held_out or ()))
+    if lr_share and config.lr:
+        config = config.replace(lr=float(f"{config.lr * lr_share:.2g}"))
     if config.patience and not config.eval_every:
         raise LoraFfnError("--patience counts evaluations during training, so it needs --eval-every.")
     if config.eval_every and not data.held_out:
@@ -169,8 +181,20 @@ def plan_job(
         shards = world.size if shard else 1
         check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
     inputs = tuple(str(path.resolve()) for paths in data_files(config.model_dump()).values() for path in paths)
+    start = config.init_adapter if objective.has_reference else None
     job = Job(
-        config, data, plan, world, vocabulary, model is not None, whole_model(structure, config.model, revision), inputs
+        config,
+        data,
+        plan,
+        world,
+        vocabulary,
+        objective,
+        make_work=objective.bind(config, data, given),
+        in_memory=model is not None,
+        whole=whole_model(structure, config.model, revision),
+        inputs=inputs,
+        reference={"path": str(Path(start).resolve()), "fingerprint": adapter_fingerprint(start)} if start else None,
+        own_objective=given.objective,
     )
     _ = job.chat.stop_ids  # refuses one that the model cannot write
     return job

@@ -2,7 +2,10 @@
 
 import math
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import batched
 from typing import Any
 
@@ -12,6 +15,7 @@ from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
 
 from lora_ffn.adapters.names import renamed
 from lora_ffn.config.train import TrainConfig
+from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.distributed.data_parallel import DataParallel
 from lora_ffn.distributed.world import World
@@ -21,8 +25,8 @@ from lora_ffn.engine.patching import patched
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import seeded
-from lora_ffn.objectives import Objective
-from lora_ffn.objectives.supervised import supervised
+from lora_ffn.objectives.context import Context, MakeWork, Work
+from lora_ffn.objectives.reference import Reference, ReferenceSums
 from lora_ffn.optimizers import OPTIMIZERS, MakeOptimizer
 from lora_ffn.optimizers.pairs import lora_pairs
 from lora_ffn.optimizers.state import OptimizerState, load_state, save_state
@@ -35,6 +39,7 @@ FIRST_LOSS_SCALE = 2.0**14
 LOSS_SCALE_DOUBLES_EVERY = 200
 EVAL_ROWS_AT_ONCE = 256
 CALIBRATION_STEPS = 4
+SAMPLING = 2**31  # in a seed's keys, in place of a rank
 
 
 class Diverged(LoraFfnError):
@@ -71,12 +76,13 @@ class Trainer:
         corpus: Corpus,
         config: TrainConfig,
         world: World,
+        chat: ChatFormat,
+        objective: MakeWork,
         held_out: Corpus | None = None,
-        engine: Engine | None = None,
-        objective: Objective | None = None,
+        first: "Trainer | None" = None,
         make_optimizer: MakeOptimizer | None = None,
     ) -> None:
-        """`engine` is one that is open on `model` already, which saves its probe."""
+        """`first` is an earlier trainer of this model on these rows, whose engine and reference serve again."""
         self.model, self.corpus, self.config, self.world, self.held_out = model, corpus, config, world, held_out
         self.schedule = Schedule(config, len(corpus))
         self.log: list[Step] = []
@@ -84,9 +90,16 @@ class Trainer:
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
         longest = max(corpus.longest, held_out.longest if held_out else 0)
-        self.engine = engine or open_engine(model, config, longest=longest, together=world.size > 1)
+        self.engine: Engine = (
+            first.engine if first else open_engine(model, config, longest=longest, together=world.size > 1)
+        )
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine
-        self.objective = objective or supervised
+        self.chat, self.objective = chat, objective
+        start = self.names if config.init_adapter else ()
+        self.reference: Reference = first.reference if first else Reference(self.policy, start)
+        first_epoch = partial(map, self.schedule.rows, range(1, self.schedule.steps_per_epoch + 1))
+        self._trained: ReferenceSums = first._trained if first else ReferenceSums(self.reference, corpus, first_epoch)
+        self._held_out = ReferenceSums(self.reference, held_out, self._held_out_parts) if held_out else None
         self.optimizer = (make_optimizer or OPTIMIZERS[config.optimizer])(lora_pairs(model), config)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
@@ -100,29 +113,36 @@ class Trainer:
         start, number = time.perf_counter(), len(self.log) + 1
         if number == 1 and hasattr(self.optimizer, "calibrate"):
             self._calibrate(self.optimizer)
-        rows = [self.corpus[row] for row in self.schedule.rows(number)]
-        figures, self.loss_scale = self._gradients(self.objective(rows, self.policy), number)
+        rows = self.schedule.rows(number)
+        work = self._work(self._trained, rows, number)
+        figures, self.loss_scale = self._gradients(work.batch, number)
         lr = self.schedule.lr(number)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_multiple", 1)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        tokens = sum(len(example.input_ids) for row in rows for example in row)
-        seconds = time.perf_counter() - start
-        self.log.append(Step.of(figures | {"step": number, "lr": lr, "tokens": tokens, "seconds": seconds}))
+        figures |= {"step": number, "lr": lr, "tokens": int(self.corpus.tokens[rows].sum())} | work.figures
+        self.log.append(Step.of(figures | {"seconds": time.perf_counter() - start}))
         return self.log[-1]
 
     def evaluate(self) -> float:
         """The objective's loss on the held-out rows."""
-        assert self.held_out is not None
-        total = count = 0.0
-        for rows in batched(self.held_out, EVAL_ROWS_AT_ONCE):
-            batch = self.objective(rows, self.policy)
-            total += float(batch.evaluate(self.policy)["loss"]) * batch.count
-            count += batch.count
-        if not math.isfinite(total):
+        return self.held_out_figures()["loss"]
+
+    def held_out_figures(self) -> dict[str, float]:
+        """All the objective's figures on the held-out rows."""
+        assert self._held_out is not None
+        totals: dict[str, float] = defaultdict(float)
+        counts: dict[str, float] = defaultdict(float)
+        for rows in self._held_out_parts():
+            work = self._work(self._held_out, rows, None)
+            measured = work.batch.evaluate(self.policy) if work.batch.groups else {}
+            for name, value in (measured | work.figures).items():
+                totals[name] += float(value) * work.batch.count
+                counts[name] += work.batch.count
+        if not math.isfinite(totals["loss"]):
             raise Diverged.at(len(self.log), "held-out loss")
-        return total / count
+        return {name: total / counts[name] for name, total in totals.items()}
 
     def adapter(self) -> Tensors:
         """A copy of the adapter's weights, named as in PEFT's file."""
@@ -140,6 +160,16 @@ class Trainer:
         load_state(self.optimizer, self.names, state.optimizer)
         self.log[:], self.loss_scale = state.log, state.loss_scale
 
+    def _held_out_parts(self) -> list[tuple[int, ...]]:
+        return list(batched(range(len(self.held_out or ())), EVAL_ROWS_AT_ONCE))
+
+    def _work(self, sums: ReferenceSums, rows: Sequence[int], number: int | None) -> Work:
+        """The objective's work on some rows of a corpus, for the step of that `number` or for evaluation."""
+        shared = self.config, self.chat, self.world, self.engine, self.policy, self.reference
+        seed = seed_of(self.config.seed, number or 0, SAMPLING)
+        context = Context(*shared, partial(sums, rows), updates=len(self.log), held_out=number is None, seed=seed)
+        return self.objective(sums.corpus.select(rows), context)
+
     def _calibrate(self, optimizer: Any) -> None:
         """On the rows of a few steps, drawn at random even where training keeps a sorted file's order."""
         count = min(len(self.corpus), CALIBRATION_STEPS * self.config.batch_size)
@@ -154,7 +184,7 @@ class Trainer:
         scale = self.loss_scale * (2 if self.scales_loss and number % LOSS_SCALE_DOUBLES_EVERY == 0 else 1)
         while True:
             with seeded(self.world.device, seed_of(self.config.seed, number, self.world.rank)):
-                metrics = self.policy.backward(batch, scale)
+                metrics = self.policy.backward(batch, scale) or {"loss": torch.zeros((), device=self.world.device)}
             gradients = [p.grad for p in self.names if p.grad is not None]
             if scale != 1:
                 torch._foreach_div_(gradients, scale)

@@ -40,6 +40,9 @@ class RunResult:
     """Bytes: the most that torch allocated on a GPU, or else the most that the process has ever held."""
     drift: float | None = None
     """KL(base ‖ adapted) a token on general text, in nats. None for a sharded run or a study's trial."""
+    held_out_before: dict[str, float] = field(default_factory=dict, repr=False)
+    held_out: dict[str, float] = field(default_factory=dict, repr=False)
+    """All the objective's figures on the held-out rows, such as "reward_accuracy"."""
     samples: list[Sample] = field(default_factory=list, repr=False)
 
 
@@ -55,13 +58,15 @@ def read_result(folder: Path) -> RunResult:
         return TypeAdapter(RunResult).validate_python(record.results | facts)
 
 
-def summarize(trainer: Trainer, kept_step: int, eval_loss_before: float | None, demo: bool = False) -> dict[str, Any]:
-    """The `results` of run.json."""
+def summarize(trainer: Trainer, kept_step: int, before: dict[str, float], demo: bool = False) -> dict[str, Any]:
+    """The `results` of run.json. `before` holds the held-out figures at the start."""
     seconds = sum(step.seconds for step in trainer.log)
     return {
         "kept_step": kept_step,
-        "eval_loss_before": eval_loss_before,
+        "eval_loss_before": before.get("loss"),
         "eval_loss": trainer.log[kept_step - 1].eval_loss,
+        "held_out_before": before,
+        "held_out": trainer.log[kept_step - 1].held_out(),
         "stopped_early": not trainer.finished,
         "seconds": seconds,
         "tokens_per_second": sum(step.tokens for step in trainer.log) / seconds,

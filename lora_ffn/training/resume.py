@@ -6,6 +6,7 @@ from typing import Any
 from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.history import OLDEST, in_effect, with_old_defaults
+from lora_ffn.config.objective import ObjectiveOptions
 from lora_ffn.config.train import RunOptions, TrainConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import has_changed
@@ -19,7 +20,9 @@ MAY_CHANGE = (*RunOptions.model_fields, *EngineOptions.model_fields, "trust_remo
 def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
     """`config`, with what it leaves to the machine, the hub, the calendar or the release as in the earlier run."""
     then = in_effect(type(config), earlier.settings)
-    choices = {name: then[name] for name in ("dtype", "revision", *EngineOptions.model_fields)}
+    choices = {
+        name: then[name] for name in ("dtype", "revision", *EngineOptions.model_fields, *ObjectiveOptions.model_fields)
+    }
     choices["template_date"] = earlier.format["template_date"]
     open_choices = {name: value for name, value in choices.items() if getattr(config, name) in ("auto", None)}
     return with_old_defaults(config.replace(**open_choices), earlier.settings)
@@ -36,6 +39,8 @@ def check_same_run(folder: Path, record: RunRecord, earlier: RunRecord) -> None:
         changes.append("the data has changed (its rows, their tokens or the held-out split)")
     elif not changes and record.schedule != earlier.schedule:
         changes.append(f"the schedule was {earlier.schedule} and is now {record.schedule}")
+    if record.reference and earlier.reference and record.reference["fingerprint"] != earlier.reference["fingerprint"]:
+        changes.append("the weights in --init-adapter, which are the reference, have changed")
     if has_changed(earlier.base, record.base):
         changes.append("the base model's weights have changed")
     if changes:

@@ -1,8 +1,8 @@
 """The training loop that `train` and `compare` share: steps, evaluations and checkpoints."""
 
+import logging
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -32,6 +32,7 @@ def train(
     """
     config, log, last = job.config, trainer.log, pause_at or trainer.schedule.steps
     saved_at = time.monotonic()
+    warned: dict[str, str] = {}
 
     def due(every: int | None, number: int) -> bool:
         return number % every == 0 if every else False
@@ -48,7 +49,7 @@ def train(
         try:
             trainer.step()
             if evaluates:
-                log[-1] = replace(log[-1], eval_loss=trainer.evaluate())
+                log[-1] = log[-1].evaluated(trainer.held_out_figures())
         except Abandoned:
             job.world.from_main(partial(save, before or trainer.state()))
             raise Interrupted.after(number - 1, folder) from None
@@ -60,3 +61,6 @@ def train(
                 saved_at = time.monotonic()
             for watcher in watchers:
                 watcher(log[-1])
+        for key, warning in job.objective.watch(log, config).items():
+            if key not in warned and job.world.is_main:
+                logging.getLogger(__name__).warning(warned.setdefault(key, warning))

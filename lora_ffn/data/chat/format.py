@@ -133,14 +133,18 @@ class ChatFormat:
     def prompt_ids(self, messages: list[Message], tools: Tools = None) -> list[int]:
         """The context in which a reply to `messages` is trained, and so what inference must feed."""
         try:
-            messages = [*read_messages(messages, "messages"), {"role": "assistant", "content": "?"}]
-            messages, tools = self._adapt(with_system(messages, self.options.system), read_tools(tools))
-            self._check(messages, tools, [len(messages) - 1])
-            ids = self.encoder.encode([_whole(self.template.render(messages[:-1], tools, prompt=True))])[0]
+            ids = self.encoder.encode([self.prompt_text(read_messages(messages, "messages"), read_tools(tools))])[0]
             self.vocabulary.check(self.tokenizer, ids)
             return ids
         except InvalidRow as error:
             raise LoraFfnError(f"The prompt cannot be used: {error}") from None
+
+    def prompt_text(self, messages: list[Message], tools: Tools) -> str:
+        """Of messages and tools that have been read already."""
+        messages = [*with_system(messages, self.options.system), {"role": "assistant", "content": "?"}]
+        messages, tools = self._adapt(messages, tools)
+        self._check(messages, tools, [len(messages) - 1])
+        return _whole(self.template.render(messages[:-1], tools, prompt=True))
 
     def raw_ids(self, text: str) -> list[int]:
         """A prompt that the template has no part in. It gets no second BOS."""

@@ -16,7 +16,7 @@ REJECTED = re.compile(
     r"(rejected|non_?preferred|dispreferred|losing)(_(response|output|completion|answer|reply|messages))?"
     r"|(response|output|completion|answer)_rejected|(bad|negative)_(response|output|completion|answer|reply)"
 )
-_NUMBERED = re.compile(r"(response|conversation)_[ab01]")
+NUMBERED = re.compile(r"(response|conversation)_[ab01]")
 WINNERS = ("winner", "preference", "better_response_id")  # names one of response_a and response_b
 
 # The kinds of key, each with whether a true value means "learn it". The first match counts.
@@ -73,10 +73,20 @@ def truth(value: Any) -> bool | None:
     return bool(word[2]) != bool(word[1]) if word else None
 
 
+def _meaning(key: str) -> tuple[str, bool]:
+    return next((kind, sense) for kind, sense, names in _KINDS if re.fullmatch(names, plain_name(key)))
+
+
+def verdict(key: str, value: Any) -> bool | None:
+    """Whether a switch or a label is in the reply's favour. None if it says neither."""
+    kind, sense = _meaning(key)
+    said = False if kind == "label" and number(value) == -1 else truth(value)
+    return None if said is None else said == sense
+
+
 def is_learned(key: str, value: Any, path: str) -> bool:
     """What a switch or a label says of a whole reply. One that says anything else is refused."""
-    kind, sense = next((kind, sense) for kind, sense, names in _KINDS if re.fullmatch(names, plain_name(key)))
-    said = False if kind == "label" and number(value) == -1 else truth(value)
+    (kind, sense), said = _meaning(key), verdict(key, value)
     if plain_name(key) == "mask" and (said is None or str(value).lower() not in ("true", "false")):
         raise InvalidRow(f'"{path}" could mark what to learn or what to hide. Use "weight": 1 to learn, or 0.')
     if kind == "switch" and said is None:
@@ -87,7 +97,7 @@ def is_learned(key: str, value: Any, path: str) -> bool:
             f'"{path}" looks like a score or a loss switch, and cannot be applied. '
             'Remove it, and give each whole reply that must not be learned "weight": 0.'
         )
-    return said == sense
+    return said
 
 
 def check_feedback(columns: dict[str, Any], picked: str | None) -> list[str]:
@@ -113,8 +123,8 @@ def check_feedback(columns: dict[str, Any], picked: str | None) -> list[str]:
             if not reply:
                 raise InvalidRow(
                     f'"{path}" marks replies as good or bad, as in KTO and other preference data, which supervised '
-                    "training cannot use as it is. Name the replies' column with --completion-column: "
-                    "those marked false, bad or 0 are then left out."
+                    "training cannot use as it is. Label every row true or false and pass --objective kto, or name "
+                    "the replies' column with --completion-column: those marked false, bad or 0 are then left out."
                 )
             good = bool(said or (amount or 0) > 0) if kind == "score" else is_learned(key, value, path)
             if not good:
@@ -133,7 +143,8 @@ def refuse_pairs(columns: dict[str, Any]) -> None:
         better = next((name for name in sides if CHOSEN.fullmatch(_last(name))), "COLUMN")
         raise InvalidRow(
             f'this is preference data ("{sides[-1]}"), which supervised training cannot use as it is. '
-            f"To learn the preferred replies alone, name their column: --completion-column {better}."
+            "Pass --objective dpo, or to learn the preferred replies alone, name their column: "
+            f"--completion-column {better}."
         )
 
 
@@ -144,7 +155,7 @@ def _last(path: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _is_pair_column(name: str) -> bool:
-    return any(pattern.fullmatch(_last(name)) for pattern in (CHOSEN, REJECTED, _NUMBERED)) or _last(name) in WINNERS
+    return any(pattern.fullmatch(_last(name)) for pattern in (CHOSEN, REJECTED, NUMBERED)) or _last(name) in WINNERS
 
 
 def _lost(reply: str, columns: dict[str, Any]) -> bool:

@@ -28,7 +28,8 @@ def template_parts(template: str) -> list[tuple[str, str | None]]:
 def named_columns(options: FormatOptions) -> list[str]:
     """The columns and paths that the options name."""
     fields = [name for _, name in template_parts(options.prompt_template)] if options.prompt_template else []
-    return [name for name in (options.prompt_column, options.completion_column, options.text_column, *fields) if name]
+    replies = (options.completion_column, options.chosen_column, options.rejected_column, options.label_column)
+    return [name for name in (options.prompt_column, *replies, options.text_column, *fields) if name]
 
 
 @lru_cache(maxsize=4096)

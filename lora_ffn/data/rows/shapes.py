@@ -1,5 +1,6 @@
 """A row to conversations. Each row's shape is recognised from that row alone."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from lora_ffn.config.data import FormatOptions
@@ -31,6 +32,12 @@ from lora_ffn.errors import LoraFfnError
 
 _AS_JSON = 'To learn it as JSON text, make that text the "content" of an assistant message.'
 
+Reader = Callable[[Row, FormatOptions], Conversation]
+
+
+class EmptyReply(InvalidRow):
+    pass
+
 
 def check_columns(options: FormatOptions) -> None:
     """Refuse options that no row could satisfy."""
@@ -44,8 +51,19 @@ def check_columns(options: FormatOptions) -> None:
         template_parts(options.prompt_template)
 
 
-def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool = True) -> list[Conversation | LeftOut]:
+def to_conversations(fields: Any, options: FormatOptions, read: Reader | None = None) -> list[Conversation | LeftOut]:
     """Each example in a row, or why it is not learned. `options.system` must hold the text of any system file."""
+    conversations: list[Conversation | LeftOut] = []
+    for row, own_options in flat_rows(fields, options):
+        try:
+            conversations.append((read or read_reply)(row, own_options))
+        except LeftOut as reason:
+            conversations.append(reason)
+    return conversations or [LeftOut(UNANSWERED)]
+
+
+def flat_rows(fields: Any, options: FormatOptions) -> Iterator[tuple[Row, FormatOptions]]:
+    """The rows in a row, which is mostly itself alone, each with the options that apply to it."""
     if isinstance(fields, InvalidRow):
         raise fields
     if isinstance(fields, list) and looks_like_messages(fields):
@@ -53,13 +71,7 @@ def to_conversations(fields: Any, options: FormatOptions, *, need_replies: bool 
     if not isinstance(fields, dict):
         raise InvalidRow('it must be an object with named fields, such as {"prompt": "...", "completion": "..."}.')
     outer = Row(fields, named_columns(options))
-    conversations: list[Conversation | LeftOut] = []
-    for row in unnest(outer, options.prompt_template):
-        try:
-            conversations.append(_conversation(row, _options_inside(outer, row, options), need_replies))
-        except LeftOut as reason:
-            conversations.append(reason)
-    return conversations or [LeftOut(UNANSWERED)]
+    return ((row, _options_inside(outer, row, options)) for row in unnest(outer, options.prompt_template))
 
 
 def _options_inside(outer: Row, row: Row, options: FormatOptions) -> FormatOptions:
@@ -71,9 +83,10 @@ def _options_inside(outer: Row, row: Row, options: FormatOptions) -> FormatOptio
     return options.replace(**dict.fromkeys(opened)) if opened else options
 
 
-def _conversation(row: Row, options: FormatOptions, need_replies: bool) -> Conversation:
+def read_reply(row: Row, options: FormatOptions, need_replies: bool = True) -> Conversation:
+    """A row of supervised data. Without `need_replies`, it may be a prompt alone, and plain text is a prompt."""
     messages: list[Message] = []
-    tools = text = example = None
+    text = example = None
     if options.text_column:
         text = _required(*row.pick(options.text_column, "--text-column"))
     elif _is_pretokenized(row):
@@ -89,16 +102,31 @@ def _conversation(row: Row, options: FormatOptions, need_replies: bool) -> Conve
             if not options.completion_column:
                 refuse_pairs(row.spare())
             row.used.update(check_feedback(row.spare(), options.completion_column))
-        messages = _chat(row, options, need_replies)
-        tools = next((read_tools(row.take(name), name) for name in _tool_columns(row)), None)
-    if need_replies and not messages:  # a document's label or score is no judgement of a reply
+        return read_chat(row, options, need_replies)
+    if need_replies:  # a document's label or score is no judgement of a reply
         marks = {k: v for k, v in row.spare().items() if example or "switch" in kind_of(k)}
         row.used.update(check_feedback(marks, "text"))
     if text is not None and not need_replies:
         messages, text = with_system([{"role": "user", "content": text}], options.system), None
-    if len(text or "") + sum(len(m["content"]) for m in messages) > MAX_ROW_CHARACTERS:
+    return _within_limit(Conversation(messages, None, text, example, row.unused()))
+
+
+def read_chat(row: Row, options: FormatOptions, need_replies: bool = True) -> Conversation:
+    """A row's messages and tools, whatever its feedback says of them."""
+    messages = _chat(row, options, need_replies)
+    tools = next((read_tools(row.take(name), name) for name in _tool_columns(row)), None)
+    return _within_limit(Conversation(messages, tools, unused=row.unused()))
+
+
+def _within_limit(found: Conversation) -> Conversation:
+    if len(found.text or "") + sum(len(m["content"]) for m in found.messages) > MAX_ROW_CHARACTERS:
         raise InvalidRow(TOO_LARGE)
-    return Conversation(messages, tools, text, example, row.unused())
+    return found
+
+
+def refuse_media(row: Row) -> None:
+    if media := row.holding(MEDIA):
+        raise InvalidRow(f'"{media[0]}" holds images, audio or video. Only text can be trained on: remove the column.')
 
 
 def _is_pretokenized(row: Row) -> bool:
@@ -125,8 +153,8 @@ def _required(name: str, value: Any) -> str:
 
 def _chat(row: Row, options: FormatOptions, need_replies: bool) -> list[Message]:
     named = options.prompt_column or options.prompt_template or options.completion_column
-    if not named and (media := row.holding(MEDIA)):
-        raise InvalidRow(f'"{media[0]}" holds images, audio or video. Only text can be trained on: remove the column.')
+    if not named:
+        refuse_media(row)
     if row.holding(("chat_template_kwargs",)):
         raise InvalidRow('"chat_template_kwargs" cannot be set by row. Remove it, and pass --chat-template-kwargs.')
     if not named and (field := _chat_column(row)):
@@ -189,7 +217,8 @@ def _check_replies(messages: list[Message], turns: list[int], field: str) -> Non
     for i, message in enumerate(messages[: turns[-1] + 1]):
         needed = message["role"] == "user" or (message["role"] == "assistant" and message.get("weight", 1))
         if needed and not message["content"].strip() and "tool_calls" not in message:
-            raise InvalidRow(f'"{field}[{i}]", from the {message["role"]}, has an empty "content". Fill it in.')
+            fault = InvalidRow if message["role"] == "user" else EmptyReply
+            raise fault(f'"{field}[{i}]", from the {message["role"]}, has an empty "content". Fill it in.')
 
 
 def _pair(row: Row, options: FormatOptions, need_replies: bool) -> tuple[str, list[Message]]:
