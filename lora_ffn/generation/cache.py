@@ -1,22 +1,29 @@
 """A key-value cache for rows that share a prefix. The prefix is computed once and stored once.
 
-The stock forward pass runs on the rows' new tokens, packed without padding. Only attention is replaced: each token
-attends to the prefix and to its own row apart, and the two results are mixed by their softmax denominators.
+The stock forward pass runs on the rows' new tokens, packed without padding. Only attention is replaced: a token's
+scores for the prefix and for its own row go through one softmax. All indices and masks are made on the host, once a
+pass, so nothing here waits for the device.
 """
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from lora_ffn.model.layout import layer_config
+from lora_ffn.engine.kernels.matmul import compute_dtype, float32_bmm
+from lora_ffn.engine.kernels.softcap import soft_cap_
+from lora_ffn.engine.patching import patched
+from lora_ffn.engine.transfer import additive_mask, upload
 
-PADDING = -1  # the position of a slot that holds no token
+_IMPLEMENTATION = "lora_ffn_shared_cache"
 _GROWTH = 64  # slots added at a time, so that a step writes one slot instead of copying the cache
-_PASS_TOKENS = 4096
-_PASS_SCORES = 2**25
+_ALIGNMENT = 16  # slots are read in multiples of this, which suits the kernels and keeps their shapes few
+_PADDING = 128  # the most padded queries in a block
 
 
 class Unsupported(Exception):
@@ -37,112 +44,167 @@ def attention_windows(model: PreTrainedModel) -> list[int | None]:
     return [getattr(layer, "sliding_window", None) for layer in layers]
 
 
-class SharedCache:
-    """The keys and values of some rows, in float32. `prefix` is a cache of one row, which all of them continue."""
+@dataclass(frozen=True)
+class Span:
+    """A row's new tokens. Of the `start` tokens before them, the first `shared` are the prefix's."""
 
-    def __init__(self, model: PreTrainedModel, rows: int, prefix: "SharedCache | None" = None) -> None:
-        self.model = model
-        self.prefix = prefix if prefix and prefix.length else None
-        self.windows = attention_windows(model)
-        self.positions = torch.empty(rows, 0, dtype=torch.long, device=model.device)
-        self.stores: dict[int, list[Tensor]] = {}  # layer -> keys and values, [rows, kv heads, capacity, head size]
-        self._layer = 0
+    tokens: Sequence[int]
+    start: int
+    shared: int = 0
 
     @property
-    def length(self) -> int:
-        return self.positions.shape[1]
+    def slots(self) -> int:
+        """How many tokens the row holds of its own afterwards."""
+        return self.start + len(self.tokens) - self.shared
 
-    def rewind(self, length: int) -> None:
-        self.positions = self.positions[:, :length]
 
-    def drop(self, finished: Tensor) -> Tensor:
-        """Removes rows by moving the last ones into their places. Returns the old index of each remaining row."""
-        remaining = int((~finished).sum())
-        holes = finished[:remaining].nonzero()[:, 0]
-        movers = (~finished[remaining:]).nonzero()[:, 0] + remaining
-        for stores in self.stores.values():
-            for store in stores:
-                store[holes] = store[movers]
-            stores[:] = [store[:remaining] for store in stores]
-        order = torch.arange(remaining, device=finished.device)
-        order[holes] = movers
-        self.positions = self.positions[order]
-        return order
+def _round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
 
-    def feed(self, ids: Tensor, positions: Tensor) -> Tensor:
-        """Appends tokens [rows, n], padded on the left, and returns the logits after the last [rows, vocabulary]."""
-        rows, count = ids.shape
-        config = self.model.config.get_text_config()
-        heads = layer_config(config, 0).num_attention_heads
-        slots = self.length + count + (self.prefix.length if self.prefix else 0)
-        step = max(1, min(_PASS_TOKENS, _PASS_SCORES // (heads * slots)) // rows)
-        stock, config._attn_implementation = config._attn_implementation, "lora_ffn_shared_cache"
-        try:
-            for start in range(0, count, step):
-                logits = self._pass(ids[:, start : start + step], positions[:, start : start + step])
-        finally:
-            config._attn_implementation = stock
-        return logits
 
-    def _pass(self, ids: Tensor, positions: Tensor) -> Tensor:
-        self.positions = torch.cat([self.positions, positions], dim=1)
-        self._new = positions
-        self._real = (positions != PADDING).nonzero(as_tuple=True)
-        self._layer = 0
-        output = self.model(
-            input_ids=ids[self._real][None],
-            position_ids=positions[self._real][None],
-            use_cache=False,
-            logits_to_keep=(self._real[1] == ids.shape[1] - 1).nonzero()[:, 0],
-            shared_cache=self,
-        )
-        if self._layer != len(self.windows):
+class SharedCache:
+    """The keys and values of some rows. `prefix` is a cache of one row, of which each of them continues a part."""
+
+    def __init__(self, model: PreTrainedModel, windows: list[int | None], prefix: "SharedCache | None" = None) -> None:
+        self.model, self.windows, self.prefix, self.device = model, windows, prefix, model.device
+        self.stores: dict[int, list[Tensor]] = {}  # layer -> keys and values, [rows, kv heads, slots, head size]
+        self.rows = self.slots = 0
+
+    def feed(self, spans: list[Span], sources: Sequence[int | None] = ()) -> Tensor:
+        """The logits after each span [rows, vocabulary]. Row i gets span i, and shorter spans should come first.
+
+        Row i continues what row `sources[i]` held before. Several may continue one, and all other rows are forgotten.
+        """
+        rows, slots = 1 << (len(spans) - 1).bit_length(), _round_up(max(span.slots for span in spans), _GROWTH)
+        moves = [(row, source) for row, source in enumerate(sources) if source not in (None, row)]
+        if rows > self.rows or slots > self.slots:
+            self._resize(max(rows, *(source + 1 for _, source in moves)) if moves else rows, slots)
+        if moves:
+            targets, origins = upload(np.array(moves).T.copy(), self.device)
+            for store in (store for pair in self.stores.values() for store in pair):
+                store.index_copy_(0, targets, store.index_select(0, origins))
+        step = _Pass(self, spans)
+        with patched([(self.model.config.get_text_config(), "_attn_implementation_internal", _IMPLEMENTATION)]):
+            output = self.model(**step.inputs, use_cache=False, shared_cache=step)
+        if step.layer != len(self.windows):
             raise Unsupported
         return output.logits[0]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, softcap: float | None) -> Tensor:
-        """The next layer's attention. Takes packed states [1, heads, tokens, size]; gives [1, tokens, heads, size]."""
-        layer, self._layer = self._layer, self._layer + 1
-        if layer >= len(self.windows) or window != self.windows[layer]:
-            raise Unsupported
-        self._store(layer, [self._unpack(key), self._unpack(value)])
-        output, mass = self._read(layer, self._unpack(query), self._new, softcap)
-        output, mass = output[self._real][None], mass[self._real][None]
-        if self.prefix:
-            shared, shared_mass = self.prefix._read(layer, query, self._new[self._real][None], softcap)
-            output = torch.lerp(shared, output, torch.sigmoid(mass - shared_mass))
-        return output
+    def write(self, layer: int, rows: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
+        """`key` and `value` are [tokens, kv heads, head size]."""
+        if layer not in self.stores:
+            # A CPU gives float32 scores only from float32 keys, and would widen them again at every step.
+            dtypes = torch.float32 if key.is_cpu else key.dtype, compute_dtype(value.dtype, self.device)
+            self.stores[layer] = [
+                x.new_zeros(self.rows, x.shape[1], self.slots, x.shape[2], dtype=dtype)
+                for x, dtype in zip((key, value), dtypes, strict=True)
+            ]
+        for store, states in zip(self.stores[layer], (key, value), strict=True):
+            store[rows, :, slots] = states.to(store.dtype)
 
-    def _unpack(self, packed: Tensor) -> Tensor:
-        """[1, heads, tokens, size] -> [rows, heads, n, size]"""
-        padded = packed.new_zeros(*self._new.shape, packed.shape[1], packed.shape[3])
-        padded[self._real] = packed[0].transpose(0, 1)
-        return padded.transpose(1, 2)
+    def _resize(self, rows: int, slots: int) -> None:
+        """One side may shrink as the other grows, so that many short rows and one long one never multiply."""
+        for pair in self.stores.values():
+            pair[:] = [nn.functional.pad(x, (0, 0, 0, slots - self.slots, 0, 0, 0, rows - self.rows)) for x in pair]
+        self.rows, self.slots = rows, slots
 
-    def _store(self, layer: int, states: list[Tensor]) -> None:
-        stores = self.stores.setdefault(layer, [state[:, :, :0] for state in states])
-        for i, state in enumerate(states):
-            if (missing := self.length - stores[i].shape[2]) > 0:
-                stores[i] = nn.functional.pad(stores[i], (0, 0, 0, missing + _GROWTH)).contiguous()
-            stores[i][:, :, self.length - state.shape[2] : self.length] = state
 
-    def _read(self, layer: int, query: Tensor, positions: Tensor, softcap: float | None) -> tuple[Tensor, Tensor]:
-        """softmax(QKᵀ)V over this cache alone [rows, n, heads, size], and the log of the softmax's denominator."""
-        keys, values = (store[:, :, : self.length] for store in self.stores[layer])
-        rows, heads, count, size = query.shape
-        # Heads that share keys are stacked as extra queries, so the keys are not repeated.
-        scores = query.reshape(rows, keys.shape[1], -1, size) @ keys.mT
+class _Block:
+    """Neighbouring rows whose queries are padded to one count, by repeating each row's last."""
+
+    def __init__(self, spans: list[Span], first_row: int, first_token: int, cache: SharedCache) -> None:
+        counts, starts, shared = np.array([(len(span.tokens), span.start, span.shared) for span in spans]).T
+        steps = np.arange(counts.max())
+        offsets = np.minimum(steps, counts[:, None] - 1)
+        self.rows, self.tokens = (
+            slice(first_row, first_row + len(spans)),
+            slice(first_token, first_token + counts.sum()),
+        )
+        self.shared = _round_up(int(shared.max()), _ALIGNMENT)
+        self.own = _round_up(max(span.slots for span in spans), _ALIGNMENT)
+        self.pad = self.unpad = None
+        if counts.min() < counts.max():
+            self.pad = upload(((counts.cumsum() - counts)[:, None] + offsets).ravel(), cache.device)
+            self.unpad = upload(np.flatnonzero(steps < counts[:, None]), cache.device)
+        in_prefix = np.arange(self.shared)
+        never = np.iinfo(np.int32).max
+        keys = np.hstack(
+            [np.where(in_prefix < shared[:, None], in_prefix, never), shared[:, None] + np.arange(self.own)]
+        )
+        distance = (starts[:, None] + offsets)[:, None, :, None, None] - keys[:, None, None, None, :]
+        like = torch.empty(0, dtype=torch.float32, device=cache.device)
+        self.masks = {w: additive_mask((distance < 0) | (distance >= (w or never)), like) for w in set(cache.windows)}
+
+    def attend(
+        self, query: Tensor, own: list[Tensor], prefix: list[Tensor], mask: Tensor, scale: float, softcap: float | None
+    ) -> Tensor:
+        """softmax(QKᵀ)V for these rows' part of `query`. In and out: [tokens, heads, head size]."""
+        query = query[self.tokens] if self.pad is None else query[self.tokens].index_select(0, self.pad)
+        keys, values = (store[self.rows, :, : self.own].flatten(0, 1) for store in own)
+        rows, groups, heads = len(mask), own[0].shape[1], query.shape[1]
+        # Heads that share keys are stacked as queries, so the keys are not repeated: [rows, groups, queries, size]
+        query = query.unflatten(0, (rows, -1)).unflatten(2, (groups, -1)).transpose(1, 2).flatten(2, 3)
+        scores = float32_bmm(query.flatten(0, 1).to(keys.dtype), keys.mT).unflatten(0, (rows, groups))
+        if self.shared:
+            shared_keys, shared_values = (store[0, :, : self.shared] for store in prefix)
+            scores = torch.cat([_by_row(float32_bmm(_by_group(query), shared_keys.mT), rows), scores], dim=-1)
         if softcap:
-            scores.div_(softcap).tanh_().mul_(softcap)
-        distance = positions[:, :, None] - self.positions[:, None, :]
-        hidden = (distance < 0) | (self.positions == PADDING)[:, None, :]
-        if window := self.windows[layer]:
-            hidden |= distance >= window
-        scores.view(rows, heads, count, -1).masked_fill_(hidden[:, None], torch.finfo(scores.dtype).min)
-        top = scores.amax(-1, keepdim=True)
-        total = scores.sub_(top).exp_().sum(-1, keepdim=True)
-        output, mass = scores @ values / total, top + total.log()
-        return output.view(rows, heads, count, -1).transpose(1, 2), mass.view(rows, heads, count, 1).transpose(1, 2)
+            scores, scale = soft_cap_(scores.mul_(scale), softcap), 1
+        scores = torch.add(mask, scores.unflatten(2, (mask.shape[2], -1)), alpha=scale).flatten(2, 3)
+        weights = scores.softmax(-1).to(values.dtype)
+        output = torch.bmm(weights[..., self.shared :].flatten(0, 1), values).unflatten(0, (rows, groups))
+        if self.shared:
+            output += _by_row(torch.bmm(_by_group(weights[..., : self.shared]), shared_values), rows)
+        output = output.unflatten(2, (mask.shape[2], -1)).transpose(1, 2).reshape(-1, heads, output.shape[-1])
+        return output if self.unpad is None else output.index_select(0, self.unpad)
+
+
+def _by_group(x: Tensor) -> Tensor:
+    """[rows, groups, n, size] -> [groups, rows · n, size]"""
+    return x.transpose(0, 1).flatten(1, 2)
+
+
+def _by_row(x: Tensor, rows: int) -> Tensor:
+    return x.unflatten(1, (rows, -1)).transpose(0, 1)
+
+
+def _blocks(spans: list[Span], cache: SharedCache) -> Iterator[_Block]:
+    first = done = tokens = widest = 0
+    for row, span in enumerate(spans):
+        widest = max(widest, len(span.tokens))
+        if (row - first) * widest - tokens > _PADDING:
+            yield _Block(spans[first:row], first, done, cache)
+            first, done, tokens, widest = row, done + tokens, 0, len(span.tokens)
+        tokens += len(span.tokens)
+    yield _Block(spans[first:], first, done, cache)
+
+
+class _Pass:
+    """One forward pass, laid out once for all the layers."""
+
+    def __init__(self, cache: SharedCache, spans: list[Span]) -> None:
+        self.cache, self.layer = cache, 0
+        tokens = [
+            (token, position, row, position - span.shared)
+            for row, span in enumerate(spans)
+            for position, token in enumerate(span.tokens, span.start)
+        ]
+        ids, positions, self.rows, self.slots = upload(np.array(tokens).T.copy(), cache.device)
+        last = upload(np.cumsum([len(span.tokens) for span in spans]) - 1, cache.device)
+        self.inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": last}
+        self.blocks = list(_blocks(spans, cache))
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, softcap: float | None
+    ) -> Tensor:
+        """The next layer's attention. In and out: [tokens, heads, head size]."""
+        cache, layer, self.layer = self.cache, self.layer, self.layer + 1
+        if layer >= len(cache.windows) or window != cache.windows[layer]:
+            raise Unsupported
+        cache.write(layer, self.rows, self.slots, key, value)
+        own, prefix = cache.stores[layer], cache.prefix.stores.get(layer, []) if cache.prefix else []
+        parts = [block.attend(query, own, prefix, block.masks[window], scale, softcap) for block in self.blocks]
+        return torch.cat(parts) if parts[1:] else parts[0]
 
 
 def _attention(
@@ -155,7 +217,7 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    shared_cache: SharedCache | None = None,
+    shared_cache: _Pass | None = None,
     position_ids: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -163,9 +225,9 @@ def _attention(
     extras = any(isinstance(other, Tensor) for other in (attention_mask, *others.values()))
     if shared_cache is None or extras or not getattr(module, "is_causal", True):
         raise Unsupported
-    scaled = query.float() * (scaling or query.shape[-1] ** -0.5)
-    output = shared_cache.attend(scaled, key.float(), value.float(), sliding_window, softcap)
-    return output.to(query.dtype).contiguous(), None
+    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
+    output = shared_cache.attend(query, key, value, scaling or query.shape[-1] ** -0.5, sliding_window, softcap)
+    return output.to(value.dtype).contiguous()[None], None
 
 
-AttentionInterface.register("lora_ffn_shared_cache", _attention)
+AttentionInterface.register(_IMPLEMENTATION, _attention)

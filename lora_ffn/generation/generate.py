@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import TextStreamer
 
 from lora_ffn.config.inference import ChatConfig, GenerateConfig
@@ -96,19 +97,17 @@ def stream_reply(loaded: Loaded, messages: list[dict[str, Any]], config: ChatCon
     chat = loaded.chat
 
     class Streamer(TextStreamer):
-        def put(self, value: Any) -> None:
-            if self.next_tokens_are_prompt or value.item() not in chat.stop_ids:
-                super().put(value)
-
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
             show(text)
 
+    streamer = Streamer(chat.tokenizer, clean_up_tokenization_spaces=False)
     (ids,) = complete(
         loaded.model,
         [chat.prompt_ids(messages)],
         chat.stop_ids,
         max_new_tokens=config.max_new_tokens,
         sampling=config,
-        streamer=Streamer(chat.tokenizer, skip_prompt=True, clean_up_tokenization_spaces=False),
+        on_token=lambda token: token in chat.stop_ids or streamer.put(torch.tensor([token])),
     )
+    streamer.end()
     return reply_text(chat.tokenizer, ids)

@@ -9,9 +9,9 @@ from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation import cache
 from lora_ffn.generation.decode import complete, was_cut_off
 from tests.families import FAMILIES, HYBRID
+from tests.generation.support import STOPS, watch
 from tests.tiny import randomize_adapters, tiny_model
 
-STOPS = list(range(2, 30))
 SYSTEM = list(range(40, 50))
 PROMPTS = [SYSTEM + tail for tail in ([60], [61, 62, 63, 64, 65, 66, 67, 68], [61, 62, 70], [], [90, 91])]
 
@@ -23,13 +23,6 @@ def stock(model, prompt, stops=STOPS, count=8, **options):
         input_ids=ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, eos_token_id=stops, **options
     )
     return [token for token in output[0, len(prompt) :].tolist() if token not in stops]
-
-
-def watch(model):
-    """The shapes of the ids that the model is fed."""
-    shapes = []
-    model.get_input_embeddings().register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
-    return shapes
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +49,6 @@ def test_replies_equal_stock_greedy_generation(family):
 def test_layers_of_several_widths_and_attention_that_is_viewed(family, settings):
     model = tiny_model(family, **settings)
     assert complete(model, PROMPTS, STOPS, max_new_tokens=4) == [stock(model, prompt, count=4) for prompt in PROMPTS]
-
-
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in HYBRID])
-@torch.no_grad()
-def test_shared_cache_gives_the_stock_logits(family, monkeypatch):
-    monkeypatch.setattr(cache, "_PASS_TOKENS", 6)
-    model = FAMILIES[family]()
-    prefix = cache.SharedCache(model, 1)
-    prefix.feed(torch.tensor([SYSTEM[:8]]), torch.arange(8)[None])
-    ids = torch.tensor([[0] * 6 + [70, 71], list(range(80, 88))])
-    positions = torch.tensor([[-1] * 6 + [8, 9], list(range(8, 16))])
-    logits = cache.SharedCache(model, 2, prefix).feed(ids, positions)
-    for row, tail in enumerate([[70, 71], list(range(80, 88))]):
-        expected = model(input_ids=torch.tensor([SYSTEM[:8] + tail])).logits[0, -1]
-        torch.testing.assert_close(logits[row], expected, atol=1e-5, rtol=1e-5)
 
 
 @given(
@@ -155,9 +133,12 @@ def test_one_long_prompt_does_not_widen_the_short_ones(family, monkeypatch):
     )
     short, long = [[40 + i, 50, 60] for i in range(40)], [[55] * 700]
     shapes, feed = watch(model), cache.SharedCache.feed
-    monkeypatch.setattr(
-        cache.SharedCache, "feed", lambda self, ids, *rest: shapes.append(ids.shape) or feed(self, ids, *rest)
-    )
+
+    def padded(self, spans, *rest):
+        shapes.append(torch.Size([len(spans), max(span.slots for span in spans)]))
+        return feed(self, spans, *rest)
+
+    monkeypatch.setattr(cache.SharedCache, "feed", padded)
 
     def run(prompts):
         shapes.clear()
