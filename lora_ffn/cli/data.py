@@ -20,13 +20,13 @@ class Command(TrainConfig):
 def run(command: Command) -> None:
     from rich.console import Console
 
-    from lora_ffn.preview.report import preview_data
+    from lora_ffn.preview.report import preview_data, side_names
 
     preview = preview_data(command, examples=command.examples)
     if command.as_json:
-        for row in preview.data.all_rows:
-            for example in row:
-                print(json.dumps({"input_ids": example.input_ids, "labels": example.labels}))
+        sides = side_names(preview.data.all_rows)
+        for i, example in enumerate(example for row in preview.data.all_rows for example in row):
+            print(json.dumps(vars(example) | ({"side": sides[i]} if sides else {})))
     else:
         Console().print(preview)
     log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ from lora_ffn.config.data import FormatOptions, SourceOptions
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import LoadOptions
 
-MetricName = Literal["loss", "exact_match", "bleu", "chrf"]
+MetricName = Literal["loss", "exact_match", "bleu", "chrf", "reward_accuracy"]
 
 
 class BaseOptions(Options):
@@ -76,7 +76,9 @@ class ScoreOptions(Options):
 
 class EvalConfig(EngineOptions, ScoreOptions, SourceOptions, TargetOptions):
     metrics: list[MetricName] = Field(default=["loss"])
-    """What to measure. loss includes perplexity; the others generate a reply to every prompt."""
+    """What to measure. loss brings perplexity, and on preference rows the rewards. Text metrics generate replies."""
+    reference: str | None = None
+    """The adapter that a preference run started from, if it is no longer where it was in training."""
     base: bool = True
     """Score the base model too, beside a run."""
     predictions: str | None = None

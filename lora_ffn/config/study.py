@@ -38,7 +38,7 @@ class ScoringOptions(Options):
     """How trials are measured. A resumed study must keep these."""
 
     metrics: list[MetricName] = ["loss"]
-    """What to score. The first decides; all but loss generate a reply to every prompt."""
+    """What to score. The first decides. For preference rows, by default reward_accuracy."""
     choose_rows: PositiveInt | None = None
     """Held-out rows that choose the learning rates. By default 1 for every 20 rows trained, from 32 to 256."""
     score_rows: PositiveInt = 512

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from lora_ffn.config.data import RowKind
 from lora_ffn.data.conversation import Conversation, short_hash
 from lora_ffn.data.example import IGNORE, Example
 
@@ -76,16 +77,16 @@ class Corpus:
     A pair has the chosen example and then the rejected one. A prompt has one example, with no labels.
     """
 
-    def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object) -> None:
-        self._arrays, self._owner = arrays, owner
+    def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object, kind: RowKind) -> None:
+        self._arrays, self._owner, self.kind = arrays, owner, kind
         self.indices = indices
         """Each row's position among all the rows that were prepared."""
 
     @classmethod
-    def open(cls, folder: Path, owner: object = None) -> Self:
+    def open(cls, folder: Path, owner: object = None, kind: RowKind = "replies") -> Self:
         """`owner` is kept alive with the corpus and its views."""
         arrays = {name: np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()}
-        return cls(arrays, np.arange(len(arrays["rows"])), owner)
+        return cls(arrays, np.arange(len(arrays["rows"])), owner, kind)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -128,6 +129,14 @@ class Corpus:
         return self._column("prompt")
 
     @cached_property
+    def good(self) -> list[bool]:
+        """Per row, whether its first example is one to imitate, as all are but those labelled bad."""
+        return [self.kind != "labelled" or self.conversation(row).columns["good"] for row in range(len(self))]
+
+    def without_bad(self) -> "Corpus":
+        return self.select(np.flatnonzero(self.good))
+
+    @cached_property
     def longest(self) -> int:
         return int(self._column("longest").max(initial=0))
 
@@ -146,7 +155,7 @@ class Corpus:
         return int(np.isin(self.groups, other.groups).sum())
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Corpus":
-        return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)], self._owner)
+        return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)], self._owner, self.kind)
 
     def split(self, fraction: float, seed: int, max_rows: int | None = None) -> tuple["Corpus", "Corpus"]:
         """The rest, and about `fraction` of the rows drawn at random, with no prompt on both sides.

@@ -44,7 +44,10 @@ class PreparedData:
     """Resolved, so that it can be stored and used anywhere with `tokenizer`. Includes a shared system prompt."""
     tokenizer: Any
     """A copy that carries the template trained with."""
-    kind: RowKind
+
+    @property
+    def kind(self) -> RowKind:
+        return self.train.kind
 
 
 def prepare(
@@ -114,7 +117,7 @@ def prepare(
     notices += _format_notices(chat, all_rows)
     fingerprint = _fingerprint(train, held_out)
     return PreparedData(
-        train, held_out, all_rows, demo, left_out, unused, notices, fingerprint, remembered, chat.tokenizer, kind
+        train, held_out, all_rows, demo, left_out, unused, notices, fingerprint, remembered, chat.tokenizer
     )
 
 
@@ -131,7 +134,7 @@ def _corpus(
     build = partial(build_corpus, sources=sources, chat=chat, kind=kind, limit=limit, skip_invalid=options.skip_invalid)
     entry = cached_entry(key, build)
     summary = Summary(**json.loads((entry.folder / SUMMARY).read_bytes()))
-    return Corpus.open(entry.folder, entry), replace(summary, notices=_source_notices(sources) + summary.notices)
+    return Corpus.open(entry.folder, entry, kind), replace(summary, notices=_source_notices(sources) + summary.notices)
 
 
 def _source_notices(sources: list[Source]) -> list[str]:

@@ -11,7 +11,8 @@ from peft import PeftModel
 from lora_ffn.config.inference import EvalConfig
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.evaluation.metrics import Interval
-from lora_ffn.evaluation.score import Metric, Scores, check_replies, requested_metrics, score
+from lora_ffn.evaluation.preferences import run_rewards
+from lora_ffn.evaluation.score import Metric, Scores, check_metrics, check_replies, generates, requested_metrics, score
 from lora_ffn.generation.decode import Progress, unreported
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.loading.rows import read_rows
@@ -80,19 +81,26 @@ def evaluate(
     """
     config, given = resolve_args(EvalConfig, target, options, model, tokenizer, data)
     named = requested_metrics(config.metrics if metrics is None else metrics, config.extract)
-    metrics, generates = list(named.values()), list(named) != ["loss"]
-    if config.predictions and not generates:
+    metrics = list(named.values())
+    if config.predictions and not generates(named):
         raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
 
     found = find_target(config, given.model, tokenizer)
     if config.predictions:
         check_table(config.predictions, "--predictions", config, found.record, overwrite=config.overwrite)
-    corpus, _, left_out = read_rows(found, config, given.rows)
-    if generates:
+    corpus, left_out = read_rows(found, config, given.rows)
+    check_metrics(named, corpus)
+    needed, prefers = "reward_accuracy" in named, corpus.kind in ("pairs", "labelled")
+    rewards = run_rewards(found.record, config.reference, needed=needed) if prefers else None
+    if generates(named):
         check_replies([corpus.conversation(0)])
     with open_target(found, given.model) as loaded:
         measure = partial(score, loaded.model, loaded.chat, corpus, metrics, options=config, engine=config)
-        scores = measure(progress=progress)
+        if not isinstance(loaded.model, PeftModel):
+            if needed:
+                raise LoraFfnError("reward_accuracy measures an adapter against its reference. Name a run folder.")
+            rewards = None
+        scores = measure(progress=progress, rewards=rewards)
         base = None
         if config.base and isinstance(loaded.model, PeftModel):
             with loaded.base():

@@ -8,7 +8,7 @@ from lora_ffn.evaluation.evaluate import Evaluation
 from lora_ffn.evaluation.metrics import Interval
 from lora_ffn.evaluation.score import Scores, perplexity
 
-_FORMATS = {"exact_match": ".1%", "bleu": ".1f", "chrf": ".1f", "perplexity": ".2f"}
+_FORMATS = {"exact_match": ".1%", "reward_accuracy": ".1%", "bleu": ".1f", "chrf": ".1f", "perplexity": ".2f"}
 
 
 def _cell(name: str, value: float, interval: Interval | None, sign: str = "") -> Text:
@@ -47,6 +47,9 @@ def scores_notes(result: Evaluation) -> list[str]:
     scores = result.scores
     prompts = f", {len(scores.predictions):,} distinct prompts" if scores.predictions else ""
     notes = [f"{scores.rows:,} rows{prompts}. Ranges are 95% confidence intervals."]
+    notes += ["The loss is that of the preferred replies' tokens."] * (
+        {"loss", "chosen_logprob"} <= set(scores.tallies)
+    )
     notes += [f"Left out: {count:,} rows ({reason})." for reason, count in result.left_out.items()]
     for whose, side in (("", scores), (" of the base", result.base)):
         if side and (cut := sum(prediction.cut_off for prediction in side.predictions)):

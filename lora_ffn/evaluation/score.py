@@ -4,9 +4,9 @@ import json
 import math
 import random
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any, get_args
 
 import torch
@@ -23,9 +23,11 @@ from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
 from lora_ffn.evaluation.answers import answer_pattern, answer_reader, extracted, written_calls
 from lora_ffn.evaluation.metrics import ANY, SHARE, Estimate, estimate, overlap
+from lora_ffn.evaluation.preferences import Rewards, score_preferences
 from lora_ffn.generation.decode import Progress, complete, reply_text, unreported, was_cut_off
 
 Metric = str | Callable[[str, list[str]], float]
+_BY_LOGPROBS = ("loss", "reward_accuracy")  # the metrics that need no generation
 _LOSS_ROWS = 256  # held in memory at once
 _WORKING_TOKENS = 512  # room for the working in front of a bare answer that --extract finds
 
@@ -84,13 +86,25 @@ def requested_metrics(metrics: Metric | Sequence[Metric], extract: str | None) -
                 f'There is no metric "{metric}".{did_you_mean(str(metric), known)} Choose from {", ".join(known)}.'
             )
         name = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
-        if named.setdefault(name, metric) != metric or (callable(metric) and name in ("loss", "perplexity")):
+        if named.setdefault(name, metric) != metric or (callable(metric) and name in (*_BY_LOGPROBS, "perplexity")):
             raise LoraFfnError(f'The metric name "{name}" is taken. Define the function under another name.')
     if not named:
         raise LoraFfnError(f"--metrics is empty. Choose from {', '.join(known)}.")
     if answer_pattern(extract) and "exact_match" not in named:
         raise LoraFfnError("--extract finds the answer for exact match. Add exact_match to --metrics.")
     return named
+
+
+def generates(named: Iterable[str]) -> bool:
+    return any(name not in _BY_LOGPROBS for name in named)
+
+
+def check_metrics(named: Collection[str], corpus: Corpus) -> None:
+    """Refuse metrics that these rows cannot give, before any weights load."""
+    if "reward_accuracy" in named and corpus.kind not in ("pairs", "labelled"):
+        raise LoraFfnError("reward_accuracy needs pairs, or replies labelled good or bad. Choose other --metrics.")
+    if not any(corpus.good):
+        raise LoraFfnError("Every reply to score is labelled bad, so there is none to compare with. Add good ones.")
 
 
 def score(
@@ -102,28 +116,40 @@ def score(
     options: ScoreOptions | None = None,
     engine: Engine | EngineOptions | None = None,
     progress: Progress = unreported,
+    rewards: Rewards | None = None,
 ) -> Scores:
-    """Metrics are names, or functions of a prediction and its references. Replies are generated greedily."""
+    """Metrics are names, or functions of a prediction and its references. Replies are generated greedily.
+
+    Of preference rows, the chosen or good replies are the references and give the loss.
+    """
     options = options or ScoreOptions()
     named = requested_metrics(metrics, options.extract)
     pattern = answer_pattern(options.extract)
     rows = list(range(len(corpus)))
     if options.limit and options.limit < len(rows):
         rows = sorted(random.Random(options.seed).sample(rows, options.limit))
+    drawn = corpus.select(rows)
     conversations = [corpus.conversation(row) for row in rows]
     numbers: dict[str, int] = {}
     units = [numbers.setdefault(_asked(conversation), len(numbers)) for conversation in conversations]
 
     tallies: dict[str, Estimate] = {}
     predictions: list[Prediction] = []
-    if on_replies := {name: metric for name, metric in named.items() if name != "loss"}:
-        tasks = _tasks(chat, corpus, conversations, units)
+    if on_replies := {name: metric for name, metric in named.items() if generates([name])}:
+        check_metrics(on_replies, drawn)
+        good = list(compress(conversations, drawn.good)), list(compress(units, drawn.good))
+        tasks = _tasks(chat, corpus.without_bad(), *good)
         tallies, predictions = _score_replies(model, chat, tasks, on_replies, pattern, options, progress)
-    if "loss" in named:
+    if len(on_replies) < len(named):
         if not isinstance(engine, Engine):
-            engine = open_engine(model, engine or EngineOptions(), longest=corpus.select(rows).longest, training=False)
-        tallies["loss"] = _loss(engine, corpus, rows, units, progress)
-    return Scores(len(rows), {name: tallies[name] for name in named}, predictions)
+            engine = open_engine(model, engine or EngineOptions(), longest=drawn.longest, training=False)
+        if corpus.kind in ("pairs", "labelled"):
+            tallies |= score_preferences(engine, drawn, units, rewards, progress)
+        else:
+            tallies["loss"] = _loss(engine, corpus, rows, units, progress)
+    if not all(math.isfinite(tally.value) for tally in tallies.values()):
+        raise LoraFfnError("The loss is not finite. If the model runs in float16, pass --dtype float32 or bfloat16.")
+    return Scores(len(rows), {name: tallies[name] for name in named if name in tallies} | tallies, predictions)
 
 
 def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], progress: Progress) -> Estimate:
@@ -136,8 +162,6 @@ def _loss(engine: Engine, corpus: Corpus, rows: list[int], units: list[int], pro
         losses = torch.stack([-own.sum() for own in engine.logprobs([example for example, _ in part])]).tolist()
         counts += [(loss, example.label_count) for loss, (example, _) in zip(losses, part, strict=True)]
         owners += [unit for _, unit in part]
-    if not all(math.isfinite(loss) for loss, _ in counts):
-        raise LoraFfnError("The loss is not finite. If the model runs in float16, pass --dtype float32 or bfloat16.")
     return estimate(counts, owners, limits=(0, math.inf))
 
 

@@ -93,6 +93,7 @@ def _write_folder(run: str, record: RunRecord, base: ModelOptions, folder: Path)
         settings=settings | {"model": base.model, "revision": base.revision},
         base=record.base | {"name": base.model, "revision": base.revision},
         inputs=[],
+        reference=record.reference and record.reference | {"path": "(not exported)"},
     )
     write_tokenizer(folder, run_tokenizer(run, base), record.stop_ids, base.model, base.revision)
     for name in (WEIGHTS, CURVE):

@@ -42,7 +42,7 @@ class Inspection:
 
 
 def measure(target: Target, config: InspectConfig, given: Given) -> Inspection:
-    corpus = read_rows(target, config, given.rows).corpus
+    corpus, _ = read_rows(target, config, given.rows)
     drawn = random.Random(config.seed).sample(range(len(corpus)), min(config.limit, len(corpus)))
     examples = [example for row in drawn for example in corpus[row]]
 

@@ -2,7 +2,7 @@
 
 import logging
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from lora_ffn.config.data import DataOptions, FormatOptions, RowKind, SourceOptions
 from lora_ffn.data.corpus import Corpus
@@ -27,13 +27,6 @@ _CHANGED = (
 log = logging.getLogger(__name__)
 
 
-class Rows(NamedTuple):
-    corpus: Corpus
-    kind: RowKind
-    left_out: dict[str, int]
-    """The number of rows left out for each reason."""
-
-
 def tokenize(data: Any, tokenizer: Any, **options: Any) -> PreparedData:
     """The `train` and `held_out` rows that `finetune` would use. `options` are the fields of `DataOptions`."""
     config, given = resolve_args(DataOptions, None, options, data=data, eval_data=options.pop("eval_data", None))
@@ -43,14 +36,19 @@ def tokenize(data: Any, tokenizer: Any, **options: Any) -> PreparedData:
     return prepared
 
 
-def read_rows(target: Target, config: SourceOptions, rows: Any, kind: RowKind | None = None) -> Rows:
-    """The rows that were given, read as this `kind` or as what they look like, or else the run's held-out rows."""
+def read_rows(
+    target: Target, config: SourceOptions, rows: Any, kind: RowKind | None = None
+) -> tuple[Corpus, dict[str, int]]:
+    """The rows that were given, or else the run's held-out rows, and the count of those left out by reason.
+
+    Given rows are read as this `kind`, or by default as the one that they show.
+    """
     read = partial(prepare, tokenizer=target.tokenizer, context_length=target.context, vocabulary=target.vocabulary)
     if config.data or rows is not None:
         prepared = read(data_options(target, config, rows), rows=rows, kind=kind)
         for notice in prepared.notices:
             log.warning("%s", notice)
-        return Rows(prepared.train, prepared.kind, prepared.left_out)
+        return prepared.train, prepared.left_out
     if (record := target.record) is None:
         raise LoraFfnError("There are no rows. Pass --data.")
     trained = {name: value for name, value in record.settings.items() if name in DataOptions.model_fields}
@@ -68,7 +66,7 @@ def read_rows(target: Target, config: SourceOptions, rows: Any, kind: RowKind | 
         raise LoraFfnError(_FROM_PYTHON if from_python else _CHANGED)
     if prepared.held_out is None:
         raise LoraFfnError("This run held out no rows. Pass --data.")
-    return Rows(prepared.held_out, prepared.kind, {})
+    return prepared.held_out, {}
 
 
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:

@@ -6,7 +6,6 @@ from statistics import fmean
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.prepare import PreparedData
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.objectives.kto import labels_of
 from lora_ffn.objectives.pairs import Coefficients
 from lora_ffn.runs.log import Step
 
@@ -18,8 +17,7 @@ LOPSIDED = 2
 
 def check_labels(config: TrainConfig, data: PreparedData) -> list[str]:
     """Notices on the balance of good and bad replies."""
-    labels = labels_of(data.train)
-    good, bad = labels.count(True), labels.count(False)
+    good, bad = data.train.good.count(True), data.train.good.count(False)
     if not (good and bad):
         raise LoraFfnError(
             f"Every reply to train on is labelled {'good' if good else 'bad'}, and kto needs both kinds."

@@ -11,10 +11,6 @@ from lora_ffn.objectives.context import Context, Work
 from lora_ffn.objectives.pairs import Coefficients, Side
 
 
-def labels_of(rows: Corpus) -> list[bool]:
-    return [rows.conversation(row).columns["good"] for row in range(len(rows))]
-
-
 def labelled_figures(reply: Side, good: bool, beta: float) -> Metrics:
     """Good replies count as chosen, and bad ones as rejected."""
     reward, name = reply.reward(beta), "chosen" if good else "rejected"
@@ -27,7 +23,7 @@ def kto(rows: Corpus, context: Context) -> Work:
 
     z estimates KL(π ‖ π_ref), and has no gradient: the mean s of each prompt with another row's reply, or 0 if less.
     """
-    examples, good, options = [example for [example] in rows], labels_of(rows), Coefficients.of(context.config)
+    examples, good, options = [example for [example] in rows], rows.good, Coefficients.of(context.config)
     references, kl = _reference(examples, context) if context.updates else (None, 0.0)
     good_tokens = sum(example.label_count for example, is_good in zip(examples, good, strict=True) if is_good)
     token_weight = options.sft_weight * len(examples) / max(1, good_tokens)

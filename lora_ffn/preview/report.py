@@ -15,6 +15,7 @@ from lora_ffn.data.build import count_rows, quoted
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.data.prepare import PreparedData, prepare
+from lora_ffn.data.rows.kinds import ROW_NAMES
 from lora_ffn.distributed.world import World
 from lora_ffn.engine.tree import tree_size
 from lora_ffn.loading.arguments import resolve_args
@@ -37,6 +38,8 @@ class DataPreview:
     data: PreparedData
     examples: list[list[tuple[str, bool]]]
     """The examples of the first rows, as runs of text and whether each is learned."""
+    titles: list[str]
+    """For each of them: "Example 1", or "Row 1, chosen"."""
     histogram: list[tuple[int, int, int]]
     """The fewest and most tokens of each bin, and its number of rows."""
     duplicates: int
@@ -49,8 +52,9 @@ class DataPreview:
 
     def __rich__(self) -> RenderableType:
         parts: list[RenderableType] = []
-        for number, runs in enumerate(self.examples, 1):
-            parts += [Text(f"Example {number} (learned tokens are in ⟦ ⟧)", "bold"), _marked(runs), ""]
+        marks = {"replies": " (learned tokens are in ⟦ ⟧)", "prompts": ""}.get(self.data.kind, " (the reply is in ⟦ ⟧)")
+        for title, runs in zip(self.titles, self.examples, strict=True):
+            parts += [Text(title + marks, "bold"), _marked(runs), ""]
         bars = Table("Tokens", "Rows", "", box=None, pad_edge=False)
         bars.columns[0].justify = bars.columns[1].justify = "right"
         most = max(count for _, _, count in self.histogram)
@@ -64,7 +68,9 @@ class DataPreview:
     def _facts(self) -> dict[str, str]:
         data, train = self.data, self.data.train
         tokens, learned = int(train.tokens.sum()), int(train.label_counts.sum())
+        sides = f": {train.good.count(True):,} good and {train.good.count(False):,} bad" * (data.kind == "labelled")
         return {
+            **({"Kind": ROW_NAMES[data.kind] + sides} if data.kind != "replies" else {}),
             "Rows": f"{len(train):,} to train on, {len(data.held_out or ()):,} held out"
             + " (the generated demo task: no --data was given)" * data.demo,
             "Tokens": f"{tokens:,} to train on, {learned:,} of them learned ({learned / tokens:.0%}); "
@@ -103,19 +109,31 @@ def preview_data(
             config, tokenizer, context_length=None, rows=given.rows, eval_rows=given.eval_rows, kind=kind
         )
     everything = prepared.all_rows
+    first = everything.select(range(min(examples, len(everything))))
     return DataPreview(
         data=prepared,
-        examples=[
-            _runs(example, prepared.tokenizer)
-            for i in range(min(examples, len(everything)))
-            for example in everything[i]
-        ],
+        examples=[_runs(example, prepared.tokenizer) for row in first for example in row],
+        titles=_titles(first),
         histogram=_histogram(everything.tokens),
         duplicates=everything.duplicates,
         overlap=prepared.held_out.overlap(prepared.train) if prepared.held_out else 0,
         batch_size=config.batch_size,
         shared=_shared(prepared.train, config),
     )
+
+
+def side_names(rows: Corpus) -> list[str] | None:
+    """For each example of preference rows, which side it is on."""
+    if rows.kind == "pairs":
+        return ["chosen", "rejected"] * len(rows)
+    return ["good" if good else "bad" for good in rows.good] if rows.kind == "labelled" else None
+
+
+def _titles(rows: Corpus) -> list[str]:
+    numbers = [number for number, row in enumerate(rows, 1) for _ in row]
+    if sides := side_names(rows):
+        return [f"Row {number}, {side}" for number, side in zip(numbers, sides, strict=True)]
+    return [f"Example {i + 1}" for i in range(len(numbers))]
 
 
 def _runs(example: Example, tokenizer: Any) -> list[tuple[str, bool]]:

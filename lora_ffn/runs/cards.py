@@ -118,6 +118,8 @@ def _facts(record: RunRecord, text: Callable[[str], str], code: Callable[[str], 
         "Learning rate": f"{settings['lr']:g}, {settings['schedule']}" + " (Muon)" * (settings["optimizer"] == "muon"),
         "Base precision in training": settings["quantize"] or settings["dtype"],
     }
+    if settings.get("beta") is not None:
+        facts["Objective"] = f"{settings['objective'].upper()}, beta {settings['beta']:g}"
     if results:
         facts["Training"] = f"{results['kept_step']:,} steps of {settings['batch_size']} rows"
     if results.get("eval_loss") is not None:

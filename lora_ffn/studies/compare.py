@@ -14,7 +14,7 @@ from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.distributed.world import World, join_world
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.evaluation.score import Metric, check_replies, requested_metrics
+from lora_ffn.evaluation.score import Metric, check_metrics, check_replies, generates, requested_metrics
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.studies.folder import STUDY, begin_study, claimed_study, describe, read_study
 from lora_ffn.studies.progress import Progress
@@ -54,7 +54,15 @@ def compare(
         first_seed = earlier.first_seed if earlier else config.all_seeds[0]
         dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
         variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
-        if list(named) != ["loss"]:  # scoring would find this out only after a trial has been trained
+        if (
+            variants[0].test.kind in ("pairs", "labelled")
+            and metrics is None
+            and "metrics" not in asked.model_fields_set
+        ):
+            named = {"reward_accuracy": "reward_accuracy", **named}
+        for variant in variants:
+            check_metrics(named, variant.test)
+        if generates(named):  # scoring would find this out only after a trial has been trained
             check_replies([variants[0].test.conversation(row) for row in range(len(variants[0].test))])
         record = describe(config, variants, list(named), first_seed, earlier)
         display = Display(quiet or not world.is_main)

@@ -64,6 +64,7 @@ def describe(
         options = variant.job.config.model_dump(mode="json", exclude={*MAY_CHANGE, *FILES, "lr"})
         options |= {"metrics": metrics, "extract": config.extract, "max_new_tokens": config.max_new_tokens}
         described[variant.name] = by_flag(options) | {
+            "the reference's fingerprint": _reference(variant)[1],
             "the data's fingerprint": variant.job.data.fingerprint,
             "the number of choosing rows": len(variant.validation),
             "the number of scoring rows": len(variant.test),
@@ -108,6 +109,11 @@ def check_same_base(folder: Path, record: RunRecord) -> None:
 def _check_paired(variants: list[Variant], metric: str) -> None:
     first = variants[0]
     for variant in variants:
+        if metric == "reward_accuracy" and _reference(variant) != _reference(first):
+            raise LoraFfnError(
+                f'The variants "{first.name}" and "{variant.name}" measure rewards against different references. '
+                "Put another of --metrics first, such as exact_match."
+            )
         if variant.job.data is first.job.data:
             continue
         if fingerprint_of_test_rows(variant, by_tokens=False) != fingerprint_of_test_rows(first, by_tokens=False):
@@ -117,6 +123,10 @@ def _check_paired(variants: list[Variant], metric: str) -> None:
         else:
             continue
         raise LoraFfnError(f'The variants "{first.name}" and "{variant.name}" {problem}.')
+
+
+def _reference(variant: Variant) -> tuple[bool, str | None]:
+    return variant.job.objective.has_reference, (variant.job.reference or {}).get("fingerprint")
 
 
 def _clear(folder: Path) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from lora_ffn.config.inference import ScoreOptions
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.evaluation.preferences import Rewards
 from lora_ffn.evaluation.score import score
 from lora_ffn.generation.samples import sample_answers
 from lora_ffn.runs.record import CHECKPOINTS, RunRecord
@@ -145,8 +146,10 @@ class Trials:
         results = summarize(trainer, len(trainer.log), {}, job.data.demo)
         start, rows = time.perf_counter(), self.variant.test
         options = ScoreOptions(extract=config.extract, max_new_tokens=config.max_new_tokens)
+        measure = partial(score, options=options, engine=trainer.engine)
+        rewards = Rewards.of(job.config.model_dump(), lambda _: trainer.reference)
         try:
-            scores = score(trainer.model, job.chat, rows, self.study.metrics, options=options, engine=trainer.engine)
+            scores = measure(trainer.model, job.chat, rows, self.study.metrics, rewards=rewards)
         except LoraFfnError:
             trainer.evaluate()  # raises Diverged if the last update broke the adapter
             raise
@@ -156,7 +159,7 @@ class Trials:
             status="finished",
             scores={name: estimate.value for name, estimate in scores.tallies.items()},
             row_scores={name: estimate.values.tolist() for name, estimate in scores.tallies.items()},
-            answers=sample_answers(trainer.model, job.chat, rows, samples, config.sample_tokens),
+            answers=sample_answers(trainer.model, job.chat, rows.without_bad(), samples, config.sample_tokens),
             score_seconds=time.perf_counter() - start,
             peak_memory=results["peak_memory"],
         )

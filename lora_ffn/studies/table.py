@@ -71,7 +71,10 @@ def variant_rows(result: StudyResult) -> list[dict[str, str]]:
             "Formula": variant.formula,
             "Trainable": f"{variant.trainable:,}",
             "lr": f"{variant.lr:g}" if variant.lr else "",
-            **{name: f"{variant.scores[name]:.4g}" if variant.scores else "" for name in result.recommended.scores},
+            **{
+                name: f"{variant.scores[name]:.4g}" if name in variant.scores else ""
+                for name in result.recommended.scores
+            },
             f"Against the best ({100 * result.confidence:g}%)": gap(variant),
             "Time": f"{mean(trial.train_seconds for trial in variant.scored):,.1f} s" if variant.scored else "",
             "Adapter memory": byte_size(variant.trainable * BYTES_PER_PARAMETER),

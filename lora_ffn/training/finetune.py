@@ -149,9 +149,10 @@ def _samples(job: Job, trainer: Trainer, initial: Tensors) -> list[Sample]:
     config, answers = job.config, []
     if not job.data.held_out or config.shard:
         return []
+    rows = job.data.held_out.without_bad()
     for adapter in (initial, trainer.adapter()):
         trainer.load_adapter(adapter)
-        answers.append(sample_answers(trainer.model, job.chat, job.data.held_out, config.samples, config.sample_tokens))
+        answers.append(sample_answers(trainer.model, job.chat, rows, config.samples, config.sample_tokens))
     return [
         Sample(before.prompt, before.expected, before.reply, after.reply)
         for before, after in zip(*answers, strict=True)

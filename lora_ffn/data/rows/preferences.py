@@ -79,7 +79,7 @@ def read_labelled(row: Row, options: FormatOptions) -> Conversation:
         said = {name: False if number(value) == -1 else truth(value)}
     else:
         said = dict(_verdicts(row))
-        row.used.update(said)
+        row.used.update(said, (path.rpartition(".")[0] for path in said))
     if not said or None in said.values():
         which = f'"{next(iter(said))}" is' if said else "no column says that the reply is"
         raise InvalidRow(
