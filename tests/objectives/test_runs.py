@@ -17,7 +17,7 @@ from lora_ffn.objectives.checks import fading
 from lora_ffn.runs.log import Step
 from lora_ffn.runs.record import read_run
 from tests.data.support import write_jsonl
-from tests.objectives.support import labelled, pairs, reply_logprobs, rows_for
+from tests.objectives.support import TOKENIZER, labelled, pairs, reply_logprobs, rows_for
 from tests.tiny import tiny_model
 from tests.training.support import Crash, assert_close, assert_identical, crash_at, sums, two_ranks
 
@@ -203,9 +203,11 @@ def test_the_data_command_shows_both_sides(tiny_folder, tmp_path, capsys):
 
 
 def test_a_run_warns_once_when_both_sides_fall(options, tmp_path, caplog):
-    rows = [{"prompt": f"{i}", "chosen": "aaaaaaab", "rejected": "aaaaaaaa"} for i in range(4)]
-    options = options | {"data": rows, "eval_data": None, "eval_fraction": 0, "epochs": 20, "objective": "ipo"}
-    steps = lora_ffn.finetune(**options | {"lr": 0.2}, output=tmp_path).steps
+    """The sides are nearly the same, so whatever lowers the rejected one lowers both."""
+    model, rows = tiny_model(), [{"prompt": "q", "chosen": "aaaaaaa", "rejected": "aaaaaaaaaa"}]
+    model.lm_head.weight.data *= 8  # else no token can be much less likely than another
+    options = options | {"model": model, "data": rows, "eval_data": None, "eval_fraction": 0, "epochs": 8, "lr": 0.05}
+    steps = lora_ffn.finetune(**options, tokenizer=TOKENIZER, output=tmp_path).steps
     assert steps[-1].metrics["chosen_logprob"] < 1.25 * steps[0].metrics["chosen_logprob"]
     assert caplog.text.count("chosen replies have become much less likely") == 1
 
