@@ -8,6 +8,7 @@ from lora_ffn.config.base import Options
 from lora_ffn.config.data import FormatOptions, SourceOptions
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import LoadOptions
+from lora_ffn.config.objective import RewardOptions
 
 MetricName = Literal["loss", "exact_match", "bleu", "chrf", "reward_accuracy"]
 
@@ -69,12 +70,12 @@ class ScoreOptions(Options):
     extract: str | None = None
     r"""A regular expression that finds the answer for exact match; its last match counts: '#### (\S+)'."""
     max_new_tokens: PositiveInt | None = None
-    """The longest reply. By default half as long again as the longest reference."""
+    """The longest reply. By default half as long again as the longest reference, and with --reward the run's own."""
     batch_size: PositiveInt | None = None
     """The most rows generated at once. By default what fits in memory."""
 
 
-class EvalConfig(EngineOptions, ScoreOptions, SourceOptions, TargetOptions):
+class EvalConfig(EngineOptions, RewardOptions, ScoreOptions, SourceOptions, TargetOptions):
     metrics: list[MetricName] = Field(default=["loss"])
     """What to measure. loss brings perplexity, and on preference rows the rewards. Text metrics generate replies."""
     reference: str | None = None

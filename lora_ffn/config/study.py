@@ -45,8 +45,6 @@ class ScoringOptions(Options):
     """The most held-out rows that score the finished trials. None of them chooses."""
     extract: str | None = None
     r"""A regular expression that finds the answer for exact match; its last match counts: '#### (\S+)'."""
-    max_new_tokens: PositiveInt | None = None
-    """The longest scored reply. By default half as long again as the longest reference."""
 
 
 class VerdictOptions(Options):
@@ -71,6 +69,8 @@ class StudyConfig(TrainConfig, VerdictOptions, ScoringOptions, GridOptions):
     """Continue or extend the study in --output, or else the latest one under runs/."""
     samples: NonNegativeInt = 3
     """Prompts that each variant answers for the report. 0: none."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest reply. By default half as long again as the longest reference, and for grpo 256."""
 
     @model_validator(mode="after")
     def _is_a_study(self) -> Self:

@@ -175,7 +175,7 @@ def _add(writer: CorpusWriter, row: Conversation, examples: list[Parts], chat: C
     for parts in examples:
         for i, part in enumerate(parts):
             chat.vocabulary.check(chat.tokenizer, part, written=bool(i % 2))
-    length = max(sum(map(len, parts)) for parts in examples)
+    length = max(sum(map(len, parts)) + (len(parts) == 1) for parts in examples)  # a prompt needs room for a reply
     if row.text is not None:
         size = chat.options.max_length or min(limit or DOCUMENT_TOKENS, DOCUMENT_TOKENS)
         _add_document(writer, row, examples[0], size, chat)

@@ -34,6 +34,11 @@ class Conversation:
         """The messages without the replies that end them."""
         return self.messages[: max((i + 1 for i, m in enumerate(self.messages) if m["role"] != "assistant"), default=0)]
 
+    @property
+    def answer(self) -> str:
+        """The text of the reply that follows the `prompt`, if there is one."""
+        return last_text(self.messages[len(self.prompt) :])
+
     def judged_from(self, start: int) -> "Conversation":
         """With the replies before this position as context."""
         context = [m | {"weight": 0} if m["role"] == "assistant" else m for m in self.messages[:start]]

@@ -4,7 +4,7 @@ import json
 import math
 import random
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress, takewhile
 from typing import Any, get_args
@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from lora_ffn.config.engine import EngineOptions
-from lora_ffn.config.inference import MetricName, ScoreOptions
+from lora_ffn.config.inference import EvalConfig, MetricName, ScoreOptions
+from lora_ffn.config.study import StudyConfig
 from lora_ffn.data.chat.format import ChatFormat, Question
 from lora_ffn.data.conversation import Conversation, last_text
 from lora_ffn.data.corpus import Corpus
@@ -21,9 +22,9 @@ from lora_ffn.data.example import IGNORE
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError, did_you_mean
-from lora_ffn.evaluation.answers import answer_pattern, answer_reader, extracted, written_calls
 from lora_ffn.evaluation.metrics import ANY, SHARE, Estimate, estimate, overlap
 from lora_ffn.evaluation.preferences import Rewards, score_preferences
+from lora_ffn.generation.answers import answer_pattern, answer_reader, extracted, written_calls
 from lora_ffn.generation.decode import Progress, complete, reply_text, unreported, was_cut_off
 
 Metric = str | Callable[[str, list[str]], float]
@@ -40,8 +41,8 @@ class Prediction:
     references: list[str]
     cut_off: bool
     """The reply reached the limit of new tokens."""
-    scores: dict[str, float]
-    """Exact match and the caller's own metrics, for this reply."""
+    scores: Mapping[str, float | None]
+    """Exact match and the caller's own metrics, or the rewards, for this reply."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +104,23 @@ def check_metrics(named: Collection[str], corpus: Corpus) -> None:
     """Refuse metrics that these rows cannot give, before any weights load."""
     if "reward_accuracy" in named and corpus.kind not in ("pairs", "labelled"):
         raise LoraFfnError("reward_accuracy needs pairs, or replies labelled good or bad. Choose other --metrics.")
+    if corpus.kind == "prompts":
+        raise LoraFfnError("These rows are prompts, so pass --reward. It is never taken from a run folder.")
     if not any(corpus.good):
         raise LoraFfnError("Every reply to score is labelled bad, so there is none to compare with. Add good ones.")
+
+
+def check_rewards_alone(options: EvalConfig | StudyConfig, metrics: Any) -> None:
+    """`metrics` are a caller's."""
+    if options.reward and (metrics is not None or "metrics" in options.model_fields_set or options.extract):
+        raise LoraFfnError("--reward takes the place of --metrics and --extract. Add exact_match to --reward instead.")
+    if options.reward_weights and not options.reward:
+        raise LoraFfnError("--reward-weights needs --reward.")
+
+
+def drawn_rows(corpus: Corpus, options: ScoreOptions) -> list[int]:
+    rows = list(range(len(corpus)))
+    return sorted(random.Random(options.seed).sample(rows, min(len(rows), options.limit))) if options.limit else rows
 
 
 def score(
@@ -125,10 +141,7 @@ def score(
     options = options or ScoreOptions()
     named = requested_metrics(metrics, options.extract)
     pattern = answer_pattern(options.extract)
-    rows = list(range(len(corpus)))
-    if options.limit and options.limit < len(rows):
-        rows = sorted(random.Random(options.seed).sample(rows, options.limit))
-    drawn = corpus.select(rows)
+    drawn = corpus.select(rows := drawn_rows(corpus, options))
     conversations = [corpus.conversation(row) for row in rows]
     numbers: dict[str, int] = {}
     units = [numbers.setdefault(_asked(conversation), len(numbers)) for conversation in conversations]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from lora_ffn.data.chat.format import ChatFormat
+from lora_ffn.data.chat.format import ChatFormat, Question
 from lora_ffn.data.conversation import last_text
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.generation.decode import complete, reply_text, was_cut_off
@@ -20,7 +20,7 @@ class Answer:
 def sample_answers(model: nn.Module, chat: ChatFormat, corpus: Corpus, count: int, tokens: int) -> list[Answer]:
     """To the first question of `count` rows, spread out because neighbours often share a label or a prompt."""
     rows = range(0, len(corpus), max(1, len(corpus) // max(1, count)))[:count]
-    questions = [question for row in rows for question in chat.questions(corpus.conversation(row))[:1]]
+    questions = [question for row in rows for question in _questions(chat, corpus, row)[:1]]
     replies = complete(model, [question.prompt_ids for question in questions], chat.stop_ids, max_new_tokens=tokens)
     return [
         Answer(
@@ -30,3 +30,10 @@ def sample_answers(model: nn.Module, chat: ChatFormat, corpus: Corpus, count: in
         )
         for question, ids in zip(questions, replies, strict=True)
     ]
+
+
+def _questions(chat: ChatFormat, corpus: Corpus, index: int) -> list[Question]:
+    row = corpus.conversation(index)
+    if corpus.kind == "prompts":
+        return [Question(corpus[index][0].input_ids, row.prompt, {"content": row.answer})]
+    return chat.questions(row)

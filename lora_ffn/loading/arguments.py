@@ -1,6 +1,6 @@
 """What a caller from Python may pass in place of names: a loaded model, its tokenizer, and rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike
 from os.path import expanduser
 from typing import Any
@@ -27,6 +27,8 @@ class Given:
     eval_rows: Any = None
     objective: Any = None
     """A function of the caller's own."""
+    rewards: dict[str, Any] = field(default_factory=dict)
+    """The caller's functions, by the names that stand for them in the `reward` option."""
 
 
 def resolve_args[T: Options](
@@ -42,6 +44,10 @@ def resolve_args[T: Options](
     tune_memory()
     trains, tables = "target" not in kind.model_fields, {"data": data, "eval_data": eval_data}
     options = {name: tables.pop(name) for name in list(tables) if is_paths(tables[name])} | options
+    rewards: dict[str, Any] = {}
+    if (reward := options.get("reward")) is not None:
+        items = reward if isinstance(reward, list | tuple) else [reward]
+        options["reward"] = [_named(item, rewards) if callable(item) else item for item in items]
     if isinstance(model, str | PathLike):
         options["model"], model = model, None
     if isinstance(first, str | PathLike):
@@ -59,7 +65,18 @@ def resolve_args[T: Options](
     else:
         config = kind(**options)
     homes = {name: expanduser(path) for name in _PATHS if not trains and (path := getattr(config, name, None))}
-    return config.replace(**homes), Given(model, tokenizer, tables.get("data"), tables.get("eval_data"))
+    return config.replace(**homes), Given(
+        model, tokenizer, tables.get("data"), tables.get("eval_data"), rewards=rewards
+    )
+
+
+def _named(function: Any, known: dict[str, Any]) -> str:
+    """Adds it to `known` under a name that no --reward can mean, so that a record of it never runs anything."""
+    inner = getattr(function, "func", function)  # of a partial
+    name = f"<{getattr(inner, '__name__', type(inner).__name__).strip('<>')}>"
+    name += str(len(known) + 1) * (name in known)
+    known[name] = function
+    return name
 
 
 def _unwrapped(model: torch.nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> PreTrainedModel:

@@ -4,6 +4,8 @@ import logging
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from lora_ffn.config.data import DataOptions, FormatOptions, RowKind, SourceOptions
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.prepare import PreparedData, prepare
@@ -41,11 +43,12 @@ def read_rows(
 ) -> tuple[Corpus, dict[str, int]]:
     """The rows that were given, or else the run's held-out rows, and the count of those left out by reason.
 
-    Given rows are read as this `kind`, or by default as the one that they show.
+    They are read as this `kind`, or by default as the one that they show or that the run trained on.
     """
     read = partial(prepare, tokenizer=target.tokenizer, context_length=target.context, vocabulary=target.vocabulary)
     if config.data or rows is not None:
-        prepared = read(data_options(target, config, rows), rows=rows, kind=kind)
+        options = data_options(target, config, rows)
+        prepared = read(_for_prompts(options) if kind == "prompts" else options, rows=rows, kind=kind)
         for notice in prepared.notices:
             log.warning("%s", notice)
         return prepared.train, prepared.left_out
@@ -66,7 +69,18 @@ def read_rows(
         raise LoraFfnError(_FROM_PYTHON if from_python else _CHANGED)
     if prepared.held_out is None:
         raise LoraFfnError("This run held out no rows. Pass --data.")
-    return prepared.held_out, {}
+    if kind in (None, record.row_kind):
+        return prepared.held_out, {}
+    again = read(_for_prompts(options).replace(eval_fraction=0), kind=kind)
+    found = again.held_out or again.train
+    if not len(same := np.flatnonzero(np.isin(found.groups, prepared.held_out.groups))):
+        raise LoraFfnError(f"The run's held-out rows cannot be read as {kind}. Pass --data.")
+    return found.select(same), {}
+
+
+def _for_prompts(options: DataOptions) -> DataOptions:
+    """Without what a run's own objective made of the replies."""
+    return options.replace(chosen_column=None, rejected_column=None, label_column=None, learn="replies")
 
 
 def data_options(target: Target, source: SourceOptions, rows: Any) -> DataOptions:

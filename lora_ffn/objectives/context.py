@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.chat.format import ChatFormat
@@ -27,6 +28,8 @@ class Context:
     """For each of these rows, the reference's log-probability of each example's labels. Computed once a run."""
     updates: int
     """The optimizer steps so far. With none, the policy is the reference."""
+    steps: int
+    """How many the whole run has."""
     held_out: bool
     """The rows are being evaluated, not trained on."""
     seed: int
@@ -39,6 +42,8 @@ class Work:
     """It may have no groups. Its `count` weighs the figures of one part of the held-out rows against the others."""
     figures: dict[str, float] = field(default_factory=dict)
     """Those that need no pass. They replace any of the same name: the batch's "loss", or the step's "tokens"."""
+    rollouts: list[dict[str, Any]] = field(default_factory=list)
+    """Sampled replies for the run folder, as JSON."""
 
 
 MakeWork = Callable[[Corpus, Context], Work]

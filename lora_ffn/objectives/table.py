@@ -12,7 +12,7 @@ from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.prepare import PreparedData
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
-from lora_ffn.objectives import Objective
+from lora_ffn.objectives import Objective, grpo
 from lora_ffn.objectives.checks import check_labels, fading
 from lora_ffn.objectives.context import MakeWork, Work
 from lora_ffn.objectives.dpo import dpo
@@ -71,12 +71,23 @@ OBJECTIVES: dict[str, Entry] = {
     "simpo": _pairs(simpo, has_reference=False, beta=2.0, simpo_gamma=0.5),
     "orpo": _pairs(orpo, has_reference=False, sft_weight=1.0),
     "kto": _preference("labelled", _kto, has_reference=True, bad_weight=1.0),
+    "grpo": Entry(
+        "prompts",
+        grpo.bind,
+        grpo.DEFAULTS,
+        {"muon": 0.1, "adamw": 0.1},
+        has_reference=True,
+        shown=("reward", "completion_length", "cut_off"),
+        watch=grpo.watch,
+    ),
 }
 
 
 def asked_rows(config: ObjectiveOptions, given: Given) -> RowKind | None:
     """The kind of row that the options ask for. None leaves it to the data."""
-    return None if config.objective == "auto" else OBJECTIVES[config.objective].rows
+    if config.objective == "auto":
+        return "prompts" if config.reward else None
+    return OBJECTIVES[config.objective].rows
 
 
 def choose(config: TrainConfig, rows: RowKind, given: Given) -> tuple[TrainConfig, Entry]:

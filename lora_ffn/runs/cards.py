@@ -122,7 +122,10 @@ def _facts(record: RunRecord, text: Callable[[str], str], code: Callable[[str], 
         facts["Objective"] = f"{settings['objective'].upper()}, beta {settings['beta']:g}"
     if results:
         facts["Training"] = f"{results['kept_step']:,} steps of {settings['batch_size']} rows"
-    if results.get("eval_loss") is not None:
+    if "reward" in results.get("held_out_before", ()):
+        before, after = results["held_out_before"]["reward"], results["held_out"]["reward"]
+        facts["Held-out reward"] = f"{before:.4f} before, {after:.4f} after"
+    elif results.get("eval_loss") is not None:
         facts["Held-out loss"] = f"{results['eval_loss_before']:.4f} before, {results['eval_loss']:.4f} after"
     if results.get("demo"):
         facts["Data"] = "The generated demo task that ships with lora_ffn"

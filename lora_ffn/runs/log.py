@@ -47,6 +47,11 @@ def parse_log(text: bytes) -> list[Step]:
     return [Step.of(json.loads(line)) for line in text.splitlines()]
 
 
+def headline(log: list[Step]) -> str:
+    """The figure that shows progress. GRPO's loss does not: it stays near zero."""
+    return "reward" if any("reward" in step.metrics for step in log) else "loss"
+
+
 def best_step(log: list[Step]) -> int | None:
     """The first step with the lowest held-out loss."""
     measured = [(step.eval_loss, step.step) for step in log if step.eval_loss is not None]

@@ -14,8 +14,16 @@ from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.distributed.world import World, join_world
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.evaluation.score import Metric, check_metrics, check_replies, generates, requested_metrics
+from lora_ffn.evaluation.score import (
+    Metric,
+    check_metrics,
+    check_replies,
+    check_rewards_alone,
+    generates,
+    requested_metrics,
+)
 from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.rewards.find import find_rewards
 from lora_ffn.studies.folder import STUDY, begin_study, claimed_study, describe, read_study
 from lora_ffn.studies.progress import Progress
 from lora_ffn.studies.report import show_study, write_study
@@ -43,6 +51,7 @@ def compare(
     `(prediction: str, references: list[str]) -> float`; the first decides.
     """
     asked, given = resolve_args(StudyConfig, config, options, model, tokenizer, data, eval_data)
+    check_rewards_alone(asked, metrics)
     world = join_world().holding(given.model)
 
     with ExitStack() as stack:
@@ -60,13 +69,17 @@ def compare(
             and "metrics" not in asked.model_fields_set
         ):
             named = {"reward_accuracy": "reward_accuracy", **named}
-        for variant in variants:
-            check_metrics(named, variant.test)
-        if generates(named):  # scoring would find this out only after a trial has been trained
-            check_replies([variants[0].test.conversation(row) for row in range(len(variants[0].test))])
+        if config.reward:
+            named = {"reward": "reward"}
+        else:  # scoring would find faults only after a trial has been trained
+            for variant in variants:
+                check_metrics(named, variant.test)
+            if generates(named):
+                check_replies([variants[0].test.conversation(row) for row in range(len(variants[0].test))])
         record = describe(config, variants, list(named), first_seed, earlier)
+        rewards = find_rewards(config, given.rewards) if config.reward else []
         display = Display(quiet or not world.is_main)
-        study = Study(folder, config, first_seed, list(named.values()))
+        study = Study(folder, config, first_seed, list(named.values()), rewards)
         progress = Progress(display, study, variants, world.size)
         progress.plan(list(named))
 
@@ -74,7 +87,7 @@ def compare(
         if not all(world.gather((folder / STUDY).exists())):
             raise LoraFfnError(f"Not every process can see {folder}. Put --output on a file system that they share.")
         lrs = run_trials(study, variants, given.model, progress)
-        in_memory = given.rows is not None or given.eval_rows is not None or not config.model
+        in_memory = given.rows is not None or given.eval_rows is not None or bool(given.rewards) or not config.model
         result = collect(study, variants, lrs, next(iter(named)), in_memory)
         world.from_main(partial(write_study, result))
     for caveat in caveats(result) if world.is_main else ():

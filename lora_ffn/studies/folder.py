@@ -62,7 +62,8 @@ def describe(
     described = {}
     for variant in variants:
         options = variant.job.config.model_dump(mode="json", exclude={*MAY_CHANGE, *FILES, "lr"})
-        options |= {"metrics": metrics, "extract": config.extract, "max_new_tokens": config.max_new_tokens}
+        options |= {"metrics": metrics, "extract": config.extract}
+        options["max_new_tokens"] = options["max_new_tokens"] or config.max_new_tokens
         described[variant.name] = by_flag(options) | {
             "the reference's fingerprint": _reference(variant)[1],
             "the data's fingerprint": variant.job.data.fingerprint,

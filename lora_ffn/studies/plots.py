@@ -8,6 +8,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from lora_ffn.runs.log import headline
 from lora_ffn.studies.results import StudyResult
 from lora_ffn.studies.table import against_best
 
@@ -21,6 +22,7 @@ def draw_study(result: StudyResult, path: Path) -> None:
     quality, gaps, curves = figure.subplots(1, 3)
     variants = [variant for variant in result.variants if variant.scores]
     differences, handles = against_best(result), []
+    shown = headline(variants[0].scored[0].log)
     for index, variant in enumerate(variants):
         style: dict[str, Any] = {"color": colormaps["tab10"](index % 10), "marker": MARKERS[index % len(MARKERS)]}
         by_seed = [trial.scores[result.metric] for trial in variant.scored]
@@ -30,7 +32,9 @@ def draw_study(result: StudyResult, path: Path) -> None:
         gap = differences.get(variant.name)
         gaps.errorbar(gap.mean if gap else 0, index, xerr=gap.high - gap.mean if gap else None, capsize=4, **style)
 
-        losses = np.mean([[step.loss for step in trial.log] for trial in variant.scored], axis=0)
+        losses = np.mean(
+            [[step.figures().get(shown, np.nan) for step in trial.log] for trial in variant.scored], axis=0
+        )
         parts = np.array_split(np.arange(len(losses)), min(len(losses), MOST_CURVE_POINTS))
         curves.plot([p.mean() + 1 for p in parts], [losses[p].mean() for p in parts], color=style["color"])
 
@@ -41,7 +45,7 @@ def draw_study(result: StudyResult, path: Path) -> None:
     gaps.set(title=f"Against the best, {100 * result.confidence:g}% intervals", xlabel=f"difference in {result.metric}")
     gaps.set_yticks(range(len(variants)), [variant.name for variant in variants])
     gaps.set_ylim(len(variants) - 0.5, -0.5)
-    curves.set(title="Training loss, mean over seeds", xlabel="step", ylabel="loss")
+    curves.set(title=f"Training {shown}, mean over seeds", xlabel="step", ylabel=shown)
     curves.locator_params(axis="x", integer=True)
     for axes in (quality, gaps, curves):
         axes.grid(alpha=0.25)

@@ -52,7 +52,9 @@ class Progress:
             advance(self._bar, _test_steps(next(one for one in self.variants if one.name == trial.variant)))
             outcome = ", ".join(f"{name} {value:.4g}" for name, value in trial.scores.items())
         else:
-            outcome = f"validation loss {list(trial.choosing_loss.values())[-1]:.4g} at step {len(trial.log)}"
+            loss = list(trial.choosing_loss.values())[-1]
+            figure = f"reward {0 - loss:.4g}" if self.study.rewards else f"loss {loss:.4g}"
+            outcome = f"validation {figure} at step {len(trial.log)}"
         self.display.show({"Trial": f"{trial.variant}, lr {trial.lr:g}, seed {trial.seed}: {outcome}"})
 
     @cached_property  # counted at the first step, when --overwrite has cleared the earlier trials away

@@ -112,7 +112,7 @@ def caveats(result: StudyResult) -> list[str]:
 
 def _unsteady(result: StudyResult) -> list[str]:
     """A rate that won on the first seed may be close enough to divergence to ruin another."""
-    losses = {v.name: [trial.scores["loss"] for trial in v.scored] for v in result.variants if v.scores}
+    losses = {v.name: [trial.scores["loss"] for trial in v.scored] for v in result.variants if "loss" in v.scores}
     return [
         f"The loss of {name} runs from {min(own):.3g} to {max(own):.3g} over the seeds, which widens every interval. "
         "Its lr may be too high: --resume with lower --lrs, or without it."
@@ -131,7 +131,11 @@ def _variant_result(study: Study, variant: Variant, lr: float | None, in_memory:
     ran = [(tried, study.first_seed) for tried in variant.lrs] + [(lr, seed) for seed in seeds if lr]
     trials = {key: read_trial(study.folder, variant.name, *key) for key in ran}
     scored = [trials[lr, seed] for seed in seeds if lr and trials[lr, seed].status == "finished"]
-    metrics = scored[0].scores if len(scored) == len(seeds) else {}
+    metrics = (
+        [name for name in scored[0].scores if all(name in t.scores for t in scored)]
+        if len(scored) == len(seeds)
+        else []
+    )
     options = train_options(variant.trial(lr, study.first_seed).config) if lr else {}
     folder = trial_folder(study.folder, variant.name, lr, study.first_seed) if lr else None
     return VariantResult(

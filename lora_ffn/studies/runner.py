@@ -19,6 +19,7 @@ from lora_ffn.config.inference import ScoreOptions
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.evaluation.preferences import Rewards
+from lora_ffn.evaluation.rewards import score_rewards
 from lora_ffn.evaluation.score import score
 from lora_ffn.generation.samples import sample_answers
 from lora_ffn.runs.record import CHECKPOINTS, RunRecord
@@ -145,11 +146,18 @@ class Trials:
         config, job = self.study.config, self.variant.trial(trial.lr, self.seed)
         results = summarize(trainer, len(trainer.log), {}, job.data.demo)
         start, rows = time.perf_counter(), self.variant.test
-        options = ScoreOptions(extract=config.extract, max_new_tokens=config.max_new_tokens)
+        options = ScoreOptions(
+            extract=config.extract, max_new_tokens=job.config.max_new_tokens or config.max_new_tokens
+        )
         measure = partial(score, options=options, engine=trainer.engine)
         rewards = Rewards.of(job.config.model_dump(), lambda _: trainer.reference)
         try:
-            scores = measure(trainer.model, job.chat, rows, self.study.metrics, rewards=rewards)
+            if self.study.rewards:
+                scores = score_rewards(
+                    trainer.model, job.chat, rows, self.study.rewards, options=options, engine=trainer.engine
+                )
+            else:
+                scores = measure(trainer.model, job.chat, rows, self.study.metrics, rewards=rewards)
         except LoraFfnError:
             trainer.evaluate()  # raises Diverged if the last update broke the adapter
             raise

@@ -33,6 +33,6 @@ def rank(lrs: Sequence[float], steps: int, loss_at: Callable[[float, int], float
         losses = {lr: loss_at(lr, step) for lr in ranked[:alive]}
         ranked[:alive], alive = sorted(losses, key=losses.__getitem__), kept
         first, second = ranked[:2]
-        if kept == 1 and second > first and losses[second] < (1 + REACH) * losses[first]:
+        if kept == 1 and second > first and losses[second] < losses[first] + REACH * abs(losses[first]):
             ranked[:2] = sorted(ranked[:2], key=lambda lr: loss_at(lr, steps))
     return ranked

@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.evaluation.score import Metric
 from lora_ffn.generation.samples import Answer
+from lora_ffn.rewards.reward import Reward
 from lora_ffn.runs.log import Step
 from lora_ffn.storage import atomic_write, reading
 
@@ -76,6 +77,8 @@ class Study:
     config: StudyConfig
     first_seed: int
     metrics: Sequence[Metric]
+    rewards: Sequence[Reward] = ()
+    """If there are any, they score the trials."""
 
     @property
     def seeds(self) -> list[int]:

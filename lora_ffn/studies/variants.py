@@ -11,6 +11,7 @@ from typing import Any
 from lora_ffn.config.base import Options, flag
 from lora_ffn.config.data import DataOptions
 from lora_ffn.config.model import ModelOptions
+from lora_ffn.config.objective import RewardOptions
 from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import RunOptions, SelectionOptions, TrainConfig
 from lora_ffn.data.corpus import Corpus
@@ -24,7 +25,13 @@ from lora_ffn.training.job import Job, plan_job
 from lora_ffn.training.schedule import Schedule
 
 REPEAT = "repeat.yaml"
-_SAME_FOR_ALL = (*RunOptions.model_fields, *SelectionOptions.model_fields, "seed", "split_seed")
+_SAME_FOR_ALL = (
+    *RunOptions.model_fields,
+    *SelectionOptions.model_fields,
+    *RewardOptions.model_fields,
+    "seed",
+    "split_seed",
+)
 
 
 @dataclass(frozen=True)
@@ -53,6 +60,8 @@ def plan_variants(
     base = TrainConfig.part_of(
         study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False
     )
+    if not study.reward:  # then it is only for scoring
+        base = base.replace(max_new_tokens=None)
     prepared: dict[str, PreparedData] = {}
 
     def plan(config: TrainConfig) -> Job:
@@ -135,7 +144,9 @@ def fingerprint_of_test_rows(variant: Variant, by_tokens: bool) -> str:
         replies = [message for message in conversation.messages if message["role"] == "assistant"]
         labels = [[label for label in example.labels if label >= 0] for example in rows[row]]
         digest.update(
-            json.dumps(labels if by_tokens or conversation.example else [conversation.text, replies]).encode()
+            json.dumps(
+                labels if by_tokens or conversation.example else [conversation.text, replies, conversation.columns]
+            ).encode()
         )
     return digest.hexdigest()[:16]
 

@@ -135,7 +135,13 @@ class Display:
     def samples_and_next(self, result: RunResult) -> None:
         for sample in result.samples:
             self.console.print()
-            self.show({label.capitalize(): shortened(text, LONGEST_QUOTE) for label, text in vars(sample).items()})
+            self.show(
+                {
+                    label.capitalize(): shortened(text, LONGEST_QUOTE)
+                    for label, text in vars(sample).items()
+                    if text or label != "expected"
+                }
+            )
         self.console.print()
         self.show({"Next": f"lora-ffn chat {quote(result.output)}"})
 
@@ -145,8 +151,11 @@ def _objective(job: Job) -> str:
     if job.own_objective:
         return "your own"
     options = config.model_dump(include=ObjectiveOptions.model_fields.keys() - {"objective"}, exclude_none=True)
-    numbers = [f"{name.replace('_', ' ')} {value:g}" for name, value in options.items() if isinstance(value, float)]
-    against = [f"against {config.init_adapter or 'the base'}"] * job.objective.has_reference
+    numbers = [
+        f"{name.replace('_', ' ')} {value:g}" for name, value in options.items() if isinstance(value, float | int)
+    ]
+    numbers += [f"reward {' + '.join(config.reward)}"] if config.reward else []
+    against = [f"against {config.init_adapter or 'the base'}"] * bool(job.objective.has_reference and config.beta)
     return ", ".join([f"{config.objective} on {ROW_NAMES[job.data.kind]}", *numbers, *against])
 
 

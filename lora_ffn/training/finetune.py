@@ -50,6 +50,7 @@ def finetune(
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
     `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
     `objective` is a name, or like `make_optimizer` a function of your own, in place of the built-in ones.
+    `reward` may hold functions as well as names.
     """
     if objective is not None:
         options["objective"] = "auto" if callable(objective) else objective

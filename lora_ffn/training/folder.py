@@ -16,6 +16,7 @@ from lora_ffn.runs.cards import CARD, has_unedited_card, model_card
 from lora_ffn.runs.integrity import weights_file
 from lora_ffn.runs.log import Step, format_log
 from lora_ffn.runs.record import CHECKPOINTS, CURVE, LOG, RECORD, WEIGHTS, RunRecord, is_run, read_run
+from lora_ffn.runs.rollouts import ROLLOUTS
 from lora_ffn.storage import atomic_write, remove, writing
 from lora_ffn.training.job import Job
 from lora_ffn.training.loop import Tensors, Trainer
@@ -35,13 +36,13 @@ def claimed_run(config: TrainConfig) -> AbstractContextManager[Path]:
         runs = filter(is_run, numbers)
         return max(runs, key=lambda run: (same_command(config, read_run(run)), numbers[run]), default=None)
 
-    kind = FolderKind("run", _holds_run, ("config.json", *PRODUCTS, CARD, LOG, CHECKPOINTS, TENSORBOARD))
+    kind = FolderKind("run", _holds_run, ("config.json", *PRODUCTS, CARD, LOG, ROLLOUTS, CHECKPOINTS, TENSORBOARD))
     return claimed_output(config, kind, stem, latest)
 
 
 def check_replaceable(folder: Path, config: TrainConfig) -> None:
     """Refuse a run that would replace what it reads."""
-    names = [RECORD, LOG, CHECKPOINTS, TENSORBOARD, *PRODUCTS, *([CARD] if has_unedited_card(folder) else [])]
+    names = [RECORD, LOG, ROLLOUTS, CHECKPOINTS, TENSORBOARD, *PRODUCTS, *([CARD] if has_unedited_card(folder) else [])]
     check_inputs_survive([folder / name for name in names], "--output", config)
 
 
@@ -89,7 +90,7 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
         if curve:
             from lora_ffn.runs.curve import draw_curve  # matplotlib is slow to import
 
-            draw_curve(stage / CURVE, trainer.log, record.results.get("eval_loss_before"))
+            draw_curve(stage / CURVE, trainer.log, record.results["held_out_before"])
         if not (folder / CARD).exists():  # one that is there now is the user's
             (stage / CARD).write_text(model_card(record), encoding="utf-8")
 

@@ -177,7 +177,7 @@ def plan_job(
     if config.eval_every and not data.held_out:
         raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
     if model is None and check_memory:
-        longest = max(data.train.longest, data.held_out.longest if data.held_out else 0)
+        longest = max(data.train.longest, data.held_out.longest if data.held_out else 0) + (config.max_new_tokens or 0)
         shards = world.size if shard else 1
         check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
     inputs = tuple(str(path.resolve()) for paths in data_files(config.model_dump()).values() for path in paths)

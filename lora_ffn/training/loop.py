@@ -24,6 +24,7 @@ from lora_ffn.engine.batch import Batch
 from lora_ffn.engine.patching import patched
 from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.generation.choose import NotFinite
 from lora_ffn.model.hardware import seeded
 from lora_ffn.objectives.context import Context, MakeWork, Work
 from lora_ffn.objectives.reference import Reference, ReferenceSums
@@ -86,13 +87,16 @@ class Trainer:
         self.model, self.corpus, self.config, self.world, self.held_out = model, corpus, config, world, held_out
         self.schedule = Schedule(config, len(corpus))
         self.log: list[Step] = []
+        self.rollouts: list[dict[str, Any]] = []
+        """The latest step's."""
         self.names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
-        longest = max(corpus.longest, held_out.longest if held_out else 0)
+        longest = max(corpus.longest, held_out.longest if held_out else 0) + (config.max_new_tokens or 0)
         self.engine: Engine = (
             first.engine if first else open_engine(model, config, longest=longest, together=world.size > 1)
         )
+        self.engine.temperature = config.temperature or 1.0
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine
         self.chat, self.objective = chat, objective
         start = self.names if config.init_adapter else ()
@@ -119,8 +123,10 @@ class Trainer:
         lr = self.schedule.lr(number)
         for group in self.optimizer.param_groups:
             group["lr"] = lr * group.get("lr_multiple", 1)
-        self.optimizer.step()
+        if work.batch.groups:  # momentum alone would still give Muon a step of full size
+            self.optimizer.step()
         self.optimizer.zero_grad()
+        self.rollouts = work.rollouts
         figures |= {"step": number, "lr": lr, "tokens": int(self.corpus.tokens[rows].sum())} | work.figures
         self.log.append(Step.of(figures | {"seconds": time.perf_counter() - start}))
         return self.log[-1]
@@ -167,8 +173,11 @@ class Trainer:
         """The objective's work on some rows of a corpus, for the step of that `number` or for evaluation."""
         shared = self.config, self.chat, self.world, self.engine, self.policy, self.reference
         seed = seed_of(self.config.seed, number or 0, SAMPLING)
-        context = Context(*shared, partial(sums, rows), updates=len(self.log), held_out=number is None, seed=seed)
-        return self.objective(sums.corpus.select(rows), context)
+        context = Context(*shared, partial(sums, rows), len(self.log), self.schedule.steps, number is None, seed)
+        try:
+            return self.objective(sums.corpus.select(rows), context)
+        except NotFinite:
+            raise Diverged.at(number or len(self.log), "model's output") from None
 
     def _calibrate(self, optimizer: Any) -> None:
         """On the rows of a few steps, drawn at random even where training keeps a sorted file's order."""

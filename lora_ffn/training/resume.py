@@ -23,6 +23,7 @@ def inherit(config: TrainConfig, earlier: RunRecord) -> TrainConfig:
     choices = {
         name: then[name] for name in ("dtype", "revision", *EngineOptions.model_fields, *ObjectiveOptions.model_fields)
     }
+    del choices["reward"]  # it is code, which only the user may name
     choices["template_date"] = earlier.format["template_date"]
     open_choices = {name: value for name, value in choices.items() if getattr(config, name) in ("auto", None)}
     return with_old_defaults(config.replace(**open_choices), earlier.settings)

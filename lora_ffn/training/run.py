@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from lora_ffn.engine.base import Abandoned
+from lora_ffn.rewards.reward import RewardError
 from lora_ffn.runs.log import Step, best_step, evaluations_since_best
+from lora_ffn.runs.rollouts import append_rollouts, rewind_rollouts
 from lora_ffn.training.checkpoints import save_checkpoint
 from lora_ffn.training.job import Job
 from lora_ffn.training.loop import Trainer, TrainerState
@@ -41,6 +43,8 @@ def train(
         if state.log:  # the engine's options change when it recovers from a lack of memory
             save_checkpoint(folder, job, trainer, job.record(trainer, base), state)
 
+    if job.world.is_main:
+        rewind_rollouts(folder, len(log))
     while len(log) < last and not (config.patience and evaluations_since_best(log) >= config.patience):
         number = len(log) + 1
         evaluates = bool(trainer.held_out and not pause_at) and (number == last or due(config.eval_every, number))
@@ -53,7 +57,12 @@ def train(
         except Abandoned:
             job.world.from_main(partial(save, before or trainer.state()))
             raise Interrupted.after(number - 1, folder) from None
+        except RewardError as error:
+            job.world.from_main(partial(save, before or trainer.state()))
+            saved = f" Step {number - 1} is saved: fix it, and continue with --resume." * (number > 1)
+            raise RewardError(f"{error}{saved}") from error.__cause__
         if job.world.is_main:
+            append_rollouts(folder, number, trainer.rollouts)
             is_best = evaluates and config.keep == "best" and best_step(log) == number
             is_old = time.monotonic() - saved_at > 60 * config.save_minutes
             if due(config.save_every, number) or number == pause_at or (number < last and (is_best or is_old)):

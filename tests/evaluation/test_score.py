@@ -15,8 +15,8 @@ from lora_ffn.config.inference import ScoreOptions
 from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.prepare import prepare
 from lora_ffn.evaluation import score as scoring
-from lora_ffn.evaluation.answers import written_calls
 from lora_ffn.evaluation.metrics import estimate, overlap
+from lora_ffn.generation.answers import written_calls
 from lora_ffn.outputs.spreadsheet import write_csv
 from tests.tiny import tiny_model, tiny_tokenizer
 

@@ -11,7 +11,7 @@ from accelerate.commands.launch import _validate_launch_command, launch_command_
 from accelerate.utils.launch import prepare_multi_gpu_env
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lora_ffn import TrainConfig, evaluate
+from lora_ffn import TrainConfig, evaluate, finetune
 from lora_ffn.adapters.plan import plan_adapters
 from lora_ffn.engine.memory import estimate_memory
 from lora_ffn.training.checkpoints import saved_steps
@@ -53,6 +53,15 @@ def test_the_own_loop_learns_and_leaves_an_adapter_that_the_commands_take(tiny_f
     assert "held-out loss" in capsys.readouterr().out
     scores = evaluate(tmp_path / "adapter", data=data, dtype="float32")
     assert scores.totals["loss"] < scores.base.totals["loss"] - 0.1
+
+
+def test_the_rewards_recipe_trains_on_both_rewards(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["rewards.py", tiny_folder])
+    monkeypatch.setattr("lora_ffn.finetune", lambda **options: finetune(**options | {"max_steps": 1}), raising=False)
+    runpy.run_path(str(RECIPES / "rewards.py"), run_name="__main__")
+    [step] = log_of(next((tmp_path / "runs").glob("[!.]*")))
+    assert step["reward"] == pytest.approx(0.7 * step["reward/names_the_city"] + 0.3 * step["reward/brevity"])
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.example import IGNORE
 from lora_ffn.data.values import InvalidRow
-from lora_ffn.evaluation.answers import answer_reader
+from lora_ffn.generation.answers import answer_reader
 from tests.data.templates import NAMES, source, tokenizer_for
 from tests.tiny import tiny_tokenizer
 
