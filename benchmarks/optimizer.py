@@ -7,12 +7,16 @@ It takes the options of `lora-ffn train`. docs/optimizer.md has the method.
 
 import json
 import sys
+import time
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from statistics import mean
+from statistics import mean, median
 from typing import Any
 
+import checkout  # noqa: F401
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from lora_ffn import LoraFfnError, TrainConfig
@@ -33,6 +37,19 @@ class Benchmark(TrainConfig):
     """A JSONL file that gains a line for each run. Runs that it already holds are not repeated."""
 
 
+@dataclass
+class Timed:
+    """A function that notes the CPU time of each call, which says nothing about a GPU."""
+
+    function: Callable[[], object]
+    seconds: list[float] = field(default_factory=list)
+
+    def __call__(self) -> None:
+        start = time.process_time()
+        self.function()
+        self.seconds.append(time.process_time() - start)
+
+
 def main() -> None:
     options = parse(Benchmark, sys.argv[1:], "optimizer.py")
     tune_process()
@@ -49,9 +66,14 @@ def main() -> None:
 
     def measure(job: Any) -> dict[str, float]:
         with open_trainer(job, base()) as (trainer, _):
+            step, update = Timed(trainer.step), Timed(trainer.optimizer.step)
+            trainer.optimizer.step = update  # type: ignore[method-assign, assignment]
             while not trainer.finished:
-                trainer.step()
-            return {"loss": round(trainer.evaluate(), 4), "drift": round(drift(trainer.model, job.data.tokenizer), 4)}
+                step()
+            usual = median(step.seconds)
+            figures = {"loss": trainer.evaluate(), "drift": drift(trainer.model, job.data.tokenizer)}
+            figures |= {"update_share": median(update.seconds) / usual, "start_steps": step.seconds[0] / usual - 1}
+            return {name: round(value, 4) for name, value in figures.items()}
 
     setting = {"data": [Path(name).parent.name for name in options.data]}
     setting |= options.model_dump(include={"model", "strategy", "rank", "alpha", "batch_size", "max_eval_rows"})
