@@ -34,7 +34,10 @@ _SUPERVISED = "For supervised training, pass --objective sft."
 
 
 def is_pair(row: Row) -> bool:
-    return bool(_columns(row, REJECTED)) or (len(_columns(row, NUMBERED)) == 2 and bool(row.among(WINNERS)))
+    """A yes or a no under "rejected", with no "chosen" beside it, is no reply."""
+    worse = [n for n in _columns(row, REJECTED) if row.key(n) != "rejected" or truth(row.fields[n]) is None]
+    both = _columns(row, REJECTED) and _columns(row, CHOSEN)
+    return bool(worse or both or (len(_columns(row, NUMBERED)) == 2 and row.among(WINNERS)))
 
 
 def is_labelled(row: Row) -> bool:
@@ -137,7 +140,8 @@ def _lacks_prompt(row: Row, options: FormatOptions, *sides: str) -> bool:
     texts = [row.fields.get(name) for name in sides]
     others = [v for k, v in row.spare().items() if row.key(k) not in METADATA + SYSTEMS and is_filled(v)]
     whole = all(isinstance(text, str) and not (looks_like_messages(text) or transcript_turns(text)) for text in texts)
-    return whole and all(number(value) is not None for value in others) and not row.filled(PROMPTS + INPUTS)
+    has_prompt = any(row.key(name) in PROMPTS + INPUTS for name in row.fields)  # even if it is blank
+    return whole and not has_prompt and all(number(value) is not None for value in others)
 
 
 def _with_common_start(row: Row, *sides: str) -> Row:

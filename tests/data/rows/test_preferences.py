@@ -125,6 +125,7 @@ def test_sides_that_the_template_makes_equal_are_left_out():
     [
         ({"chosen": [user("q"), GOOD], "rejected": [user("r"), BAD]}, "different prompts"),
         ({"src": "Who?", "chosen": "I do", "rejected": "I do not"}, "--prompt-column"),
+        ({"prompt": "", "chosen": "I do", "rejected": "I do not"}, '"prompt" is empty'),
         ({"chosen": "yes", "rejected": "no"}, "no common start"),
         ({"messages": [user("q"), GOOD], "chosen": "good", "rejected": "bad"}, "ends with a reply"),
         (PAIR | {"bad_answer": "x"}, '"rejected" or "bad_answer"'),
@@ -136,6 +137,11 @@ def test_sides_that_the_template_makes_equal_are_left_out():
 def test_an_unclear_pair_is_refused_with_its_row(row, problem):
     with pytest.raises(LoraFfnError, match=f"row 3: .*{problem}"):
         prepared([PAIR, PAIR, row])
+
+
+def test_a_yes_or_no_is_a_rejected_reply_only_beside_a_chosen_one():
+    assert prepared([{"prompt": "q", "chosen": "yes", "rejected": "no"}]).kind == "pairs"
+    assert prepared([{"prompt": "q", "completion": "a", "rejected": "no"}]).kind == "replies"
 
 
 def test_the_kind_is_that_of_most_rows_wherever_they_stand():
