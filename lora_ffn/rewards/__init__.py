@@ -1,1 +1,1 @@
-"""Functions that score replies: the built-in ones, finding a user's, calling them, and sampling what they score."""
+"""Functions that score replies: the built-in ones, finding a user's, and calling them."""

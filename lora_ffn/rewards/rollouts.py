@@ -1,4 +1,4 @@
-"""Sample replies to some rows, and score them."""
+"""Score the sampled replies to some rows with every reward."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
