@@ -60,7 +60,7 @@ class Engine(ABC):
 
     def backward(self, batch: Batch, loss_scale: float = 1.0) -> Metrics:
         """The batch's figures. Sets every adapter's `.grad` to the gradient of `loss_scale` times its loss."""
-        return self._in_memory(partial(self.attempt, batch, loss_scale, training=True), batch.groups)
+        return self._in_memory(partial(self.attempt, batch, loss_scale, training=batch.dropout), batch.groups)
 
     def visit(self, examples: Sequence[Example], begin: Callable[[Tree], None]) -> None:
         """Send every token through the layers' own modules in eval mode, for the sake of their hooks.

@@ -1,7 +1,7 @@
 """What an objective hands to an engine."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Protocol
 
@@ -31,10 +31,13 @@ class Batch:
     groups: Sequence[Group]
     loss: Loss
     count: float
+    dropout: bool = True
+    """False for a loss that compares with `logprobs` or with the sampler, which have none."""
 
     def select(self, indices: Sequence[int]) -> "Batch":
         """Some of the groups, still weighted as parts of the whole."""
-        return Batch([self.groups[i] for i in indices], lambda i, logprobs: self.loss(indices[i], logprobs), self.count)
+        groups = [self.groups[i] for i in indices]
+        return replace(self, groups=groups, loss=lambda i, logprobs: self.loss(indices[i], logprobs))
 
     def evaluate(self, policy: Policy) -> Metrics:
         """The figures, without dropout or gradients."""

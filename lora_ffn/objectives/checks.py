@@ -28,7 +28,7 @@ def check_labels(config: TrainConfig, data: PreparedData) -> list[str]:
     return [f"{good:,} replies are good and {bad:,} bad. To weigh both alike, pass --bad-weight {good / bad:.2g}."]
 
 
-def fading(has_reference: bool, log: list[Step], config: TrainConfig) -> dict[str, str]:
+def fading(has_reference: bool, log: list[Step], config: TrainConfig, finished: bool = False) -> dict[str, str]:
     """Compares the latest steps' chosen replies with the reference, or else with those of the first steps."""
     options = Coefficients.of(config)
     figures = [step.metrics for step in log if "chosen_logprob" in step.metrics]

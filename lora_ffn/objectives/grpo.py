@@ -108,7 +108,7 @@ def policy_batch(examples: list[Example], gains: list[float], config: TrainConfi
         return {"loss": total(ratio * (beta * kl - gains[index])), "kl": kl.sum() * (count / tokens)}
 
     # Each reply's loss stands alone once its advantage is known, so passes and processes may split a group.
-    return Batch([[examples[i]] for i in kept], loss, count)
+    return Batch([[examples[i]] for i in kept], loss, count, dropout=False)
 
 
 def _roll_out(rewards: list[Reward], rows: Corpus, context: Context) -> list[list[Rollout]]:
@@ -154,11 +154,11 @@ def _record(prompt: str, rollout: Rollout, advantage: float) -> dict[str, Any]:
     return own | {"rewards": rollout.scores, "cut_off": not rollout.completion.stopped} | extras
 
 
-def watch(log: list[Step], config: TrainConfig) -> dict[str, str]:
+def watch(log: list[Step], config: TrainConfig, finished: bool) -> dict[str, str]:
     """Stops a run that has nothing to learn from, and warns of replies that the length limit cuts off."""
     cut_off = fmean(step.metrics["cut_off"] for step in log[-CUT_OFF_STEPS:])
     longer = f"{cut_off:.0%} of the latest replies were cut off at --max-new-tokens {config.max_new_tokens}"
-    enough = len(log) * config.batch_size >= GROUPS_WITHOUT_SIGNAL or len(log) == config.max_steps
+    enough = finished or len(log) * config.batch_size >= GROUPS_WITHOUT_SIGNAL
     if enough and all(step.metrics["equal_groups"] == 1 for step in log):
         means = [step.metrics["reward"] for step in log if "reward" in step.metrics]
         found = f"The mean reward is {fmean(means):.3g}." if means else "Every reward returned None."

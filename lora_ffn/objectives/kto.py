@@ -40,7 +40,7 @@ def kto(rows: Corpus, context: Context) -> Work:
         margin = figures["chosen_reward"] if good[index] else -figures["rejected_reward"]
         return {"loss": total, "reward_accuracy": accuracy, "reward_margin": margin} | figures
 
-    return Work(Batch([[example] for example in examples], loss, count=len(examples)), {"kl": kl})
+    return Work(Batch([[example] for example in examples], loss, count=len(examples), dropout=False), {"kl": kl})
 
 
 def _reference(examples: list[Example], context: Context) -> tuple[list[float], float]:

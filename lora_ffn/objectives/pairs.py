@@ -78,4 +78,4 @@ def on_pairs(pair_loss: PairLoss, has_reference: bool, rows: Corpus, context: Co
         total = pair_loss(chosen, rejected, options) - token_weight * chosen.logprob
         return {"loss": total} | pair_figures(chosen, rejected, options.beta)
 
-    return Work(Batch(pairs, loss, count=len(pairs)))
+    return Work(Batch(pairs, loss, count=len(pairs), dropout=False))

@@ -38,7 +38,7 @@ class Entry:
     """It measures against the model that the run starts from, so --init-adapter must not change under the run."""
     shown: tuple[str, ...] = ("loss",)
     """The figures that the progress line and the held-out summary show, in order."""
-    watch: Callable[[list[Step], TrainConfig], dict[str, str]] = lambda log, config: {}
+    watch: Callable[[list[Step], TrainConfig, bool], dict[str, str]] = lambda log, config, finished: {}
     """Called on every process after each step. Returns warnings, each shown once for its key, or raises to stop."""
 
 
@@ -102,6 +102,10 @@ def choose(config: TrainConfig, rows: RowKind, given: Given) -> tuple[TrainConfi
         if getattr(config, option) is not None:
             users = ", ".join(key for key, other in OBJECTIVES.items() if option in other.defaults)
             raise LoraFfnError(f"{flag(option)} is for --objective {users}, and this run uses another. Leave it out.")
+    if config.dropout and name not in ("auto", "sft"):
+        raise LoraFfnError(
+            f"{name} trains without dropout, whose noise it would take for a change. Leave out --dropout."
+        )
     if config.beta == 0 and entry.defaults["beta"]:
         raise LoraFfnError(f"--beta 0 would give {name} nothing to learn. Its default is {entry.defaults['beta']:g}.")
     defaults = {option: value for option, value in entry.defaults.items() if getattr(config, option) is None}

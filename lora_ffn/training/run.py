@@ -70,6 +70,6 @@ def train(
                 saved_at = time.monotonic()
             for watcher in watchers:
                 watcher(log[-1])
-        for key, warning in job.objective.watch(log, config).items():
+        for key, warning in job.objective.watch(log, config, trainer.finished).items():
             if key not in warned and job.world.is_main:
                 logging.getLogger(__name__).warning(warned.setdefault(key, warning))

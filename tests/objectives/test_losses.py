@@ -136,6 +136,12 @@ def test_in_bfloat16_the_first_loss_is_ln_2_and_stays_near_it_until_the_adapter_
         assert [trainer.step().loss, trainer.step().loss] == pytest.approx([math.log(2)] * 2, abs=2e-3)
 
 
+@pytest.mark.parametrize("objective", ["dpo", "kto"])
+def test_a_models_own_dropout_is_off_as_it_is_in_the_reference(objective):
+    with trainer_for(rows_for(objective, 6), tiny_model(attention_dropout=0.5), lr=1e-12) as trainer:
+        assert [trainer.step().metrics["chosen_reward"] for _ in range(2)] == pytest.approx([0, 0], abs=1e-5)
+
+
 @pytest.mark.parametrize("options", [{}, {"engine": "plain"}, {"dora": True}], ids=str)
 def test_the_reference_is_the_base_and_never_the_policy(options):
     with trainer_for(pairs(3), **options) as trainer:

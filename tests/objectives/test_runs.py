@@ -67,6 +67,7 @@ def test_the_data_chooses_the_objective_and_the_run_says_which(options, tmp_path
         ({"beta": 0.1, "data": sums(3)}, "--beta is for --objective dpo"),
         ({"simpo_gamma": 1}, "--simpo-gamma is for --objective simpo"),
         ({"beta": 0}, "--beta 0"),
+        ({"dropout": 0.1}, "dpo trains without dropout"),
         ({"data": labelled(3)[1:]}, "labelled good.*--completion-column"),
     ],
 )

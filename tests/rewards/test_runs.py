@@ -73,10 +73,12 @@ def test_the_log_and_the_rollouts_describe_each_step(unbroken):
     assert [line["step"] for line in rollouts_of(unbroken)] == sorted([1, 2, 3, 4] * 4)
 
 
-@pytest.mark.parametrize(("batch_size", "steps"), [(7, 12), (3, 2)])
-def test_a_run_in_which_no_group_differs_stops_and_says_what_to_try(train, tmp_path, batches, batch_size, steps):
+@pytest.mark.parametrize(
+    ("length", "steps"), [({"batch_size": 7, "max_steps": 1000}, 12), ({"max_steps": 2}, 2), ({"epochs": 1}, 3)]
+)
+def test_a_run_in_which_no_group_differs_stops_and_says_what_to_try(train, tmp_path, batches, length, steps):
     with pytest.raises(LoraFfnError, match=f"after step {steps}: .* never differed.*cut off.*--init-adapter"):
-        train(reward=lambda level: level, batch_size=batch_size, max_steps=1000 if steps > 2 else 2, max_new_tokens=1)
+        train(reward=lambda level: level, max_new_tokens=1, **length)
     assert not any(examples for examples, _ in batches)
     assert rollouts_of(tmp_path / "run")[-1]["step"] == steps
 
@@ -135,6 +137,11 @@ def test_a_collapse_is_an_error_and_the_last_checkpoint_stays(train, tmp_path):
         train(model=model, tokenizer=tiny_tokenizer(), on_step=collapse, save_every=1)
     assert saved_steps(tmp_path / "run") == [1, 2]
     assert all(x.isfinite().all() for x in read_checkpoint(tmp_path / "run/checkpoints/step-2").adapter.values())
+
+
+def test_a_models_own_dropout_is_off_as_it_is_in_sampling(train):
+    [step] = train(model=tiny_model(attention_dropout=0.5), tokenizer=tiny_tokenizer(), beta=0.1, max_steps=1).steps
+    assert step.metrics["kl"] == pytest.approx(0, abs=1e-6)
 
 
 def test_the_starting_adapter_is_the_reference(train, unbroken):
