@@ -22,6 +22,7 @@ OLDEST: dict[str, Any] = {
     **{"eval_every": None, "patience": None, "keep": "best"},
     **{"engine": "auto", "micro_batch_tokens": None, "activation_checkpointing": "auto"},
     **{"data_revision": None},
+    **{"checkpoint_above": None, "int8_backward": "off", "compile": "off", "cuda_graphs": "auto"},
     **{"own_objective": None, "make_optimizer": None, "optimizer": "adamw"},
     **{"objective": "sft", "beta": None, "sft_weight": None, "simpo_gamma": None, "bad_weight": None},
     **{"chosen_column": None, "rejected_column": None, "label_column": None},

@@ -14,8 +14,8 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 class LoadOptions(Options):
     dtype: Dtype = "auto"
     """Precision of the base weights. auto: bfloat16 where the hardware has it, else float16 (GPU) or float32 (CPU)."""
-    quantize: Literal["nf4"] | None = None
-    """Hold the base weights in 4 bits (QLoRA). Needs the nf4 extra."""
+    quantize: Literal["int8", "nf4"] | None = None
+    """int8: hold and multiply the base's matrices in 8 bits, for speed. nf4: hold them in 4 (needs the nf4 extra)."""
     trust_remote_code: bool = False
     """Run Python code that ships with the checkpoint."""
 

@@ -1,6 +1,7 @@
 """What both engines share: micro-batches in turn, activation checkpointing, and recovery from lack of memory."""
 
 import logging
+import sys
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from lora_ffn.data.example import IGNORE, Example
 from lora_ffn.engine.batch import ACTIVE, Batch, Group, Metrics
 from lora_ffn.engine.contention import yield_if_contended
 from lora_ffn.engine.patching import patched
+from lora_ffn.engine.shortage import Shortage
 from lora_ffn.engine.tree import Tree, build_tree
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import fork_rng, is_out_of_memory, release_cached_memory
@@ -37,19 +39,20 @@ class Engine(ABC):
     """Examples in, log-probabilities and gradients out. The model is the stock model again between calls."""
 
     name: str
-    description: str
 
     def __init__(self, model: Any, options: EngineOptions) -> None:
         self.model = model
         self.options = options.replace(engine=self.name)
         self.layout = find_layout(model)
         self.device: torch.device = model.get_input_embeddings().weight.device
+        self.dtype: torch.dtype = model.get_input_embeddings().weight.dtype
         self.sharded = any(hasattr(module, "unshard") for module in model.modules())
         self.trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.poll: Callable[[], None] = lambda: None
         """Called at each layer, forward and backward. It may raise to abandon the step."""
         self.temperature = 1.0
         """Log-probabilities are those of the logits divided by this."""
+        self.shortage = Shortage()
 
     def logprobs(self, examples: Sequence[Example], *, adapter: str | None = ACTIVE) -> list[Tensor]:
         """For each example, the log-probabilities of its labels, without dropout or gradients. None: the base."""
@@ -70,7 +73,7 @@ class Engine(ABC):
         with self._mode(training=False, gradients=False):
             # A tree holds the tokens that predict a label, so each token is given one.
             rows = [Example([*example.input_ids, 0], [IGNORE] + [0] * len(example.input_ids)) for example in examples]
-            for places in self._passes([[row] for row in rows], training=False):
+            for places in self._visits(rows):
                 begin(tree := build_tree([rows[i] for i, _ in places]))
                 self._visit(tree)
 
@@ -95,11 +98,26 @@ class Engine(ABC):
                     # The zero is for a loss that ignores all of this pass's examples.
                     total = torch.stack([0 * logprobs[0].sum(), *(m["loss"] for m in own.values())]).sum()
                     (total * (loss_scale / batch.count)).backward()
-                metrics |= own
+                metrics |= {group: {name: x.detach() for name, x in own[group].items()} for group in own}
             for _ in fillers:
                 with self._forward([_FILLER], training) as [logprob]:
                     (0 * logprob.sum()).backward()
         return batch.mean(metrics.values())
+
+    @property
+    def description(self) -> str:
+        return f"{self.name} (the stock model, a row at a time)"
+
+    @property
+    def kept_tokens(self) -> int:
+        """A pass of more tokens is checkpointed."""
+        above = self.options.checkpoint_above
+        chosen = {"on": 0, "off": sys.maxsize, "auto": sys.maxsize if above is None else above}
+        return min(chosen[self.options.activation_checkpointing], self.shortage.kept_tokens)
+
+    def _release_spare_memory(self) -> str | None:
+        """Give up what is held only for speed, and name it."""
+        return None
 
     @abstractmethod
     def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
@@ -116,6 +134,9 @@ class Engine(ABC):
                 with self._forward([groups[group][i] for group, i in places] or [_FILLER], training) as logprobs:
                     found.update(zip(places, logprobs, strict=False))
         return found
+
+    def _visits(self, rows: list[Example]) -> list[list[Place]]:
+        return [[(index, 0)] for index in range(len(rows))]
 
     def _visit(self, tree: Tree) -> None:
         self.model(input_ids=torch.from_numpy(tree.tokens).to(self.device)[None], use_cache=False, logits_to_keep=1)
@@ -141,14 +162,16 @@ class Engine(ABC):
         yield_if_contended()
         if hidden_states.requires_grad:
             hidden_states.register_hook(lambda _: self.poll())
-        if self.options.activation_checkpointing == "on" and torch.is_grad_enabled():
+        if torch.is_grad_enabled() and hidden_states.shape[:-1].numel() > self.kept_tokens:
             return checkpoint(partial(forward, **kwargs), hidden_states, *args, use_reentrant=False)
         return forward(hidden_states, *args, **kwargs)
 
     def _in_memory[T](self, work: Callable[[], T], groups: Sequence[Group]) -> T:
         while True:
             try:
-                return work()
+                result = work()
+                self.shortage.succeeded()
+                return result
             except RuntimeError as error:  # leaving the handler frees the tensors that its traceback holds
                 if not is_out_of_memory(error):
                     raise
@@ -156,17 +179,19 @@ class Engine(ABC):
             release_cached_memory(self.device)
 
     def _use_less_memory(self, lengths: list[int]) -> None:
-        tokens = min(self.options.micro_batch_tokens or sum(lengths), sum(lengths))
         if self.sharded:  # the other ranks are in the middle of a pass, so this one cannot start again
             raise LoraFfnError("Out of memory. Lower --micro-batch-tokens, or pass --activation-checkpointing on.")
-        if self.name == "fast" and tokens > max(lengths):
-            self.options = self.options.replace(micro_batch_tokens=tokens // 2)
-            remedy = f"micro-batches of {tokens // 2:,} tokens"
-        elif self.options.activation_checkpointing != "on":
-            self.options = self.options.replace(activation_checkpointing="on")
-            remedy = "activation checkpointing"
+        tokens = min(self.options.micro_batch_tokens or sys.maxsize, self.shortage.pass_tokens, sum(lengths))
+        if spare := self._release_spare_memory():
+            remedy = f"without {spare}"
+        elif self.name == "fast" and tokens > max(lengths):
+            self.shortage.lower(pass_tokens=tokens // 2)
+            remedy = f"with micro-batches of {tokens // 2:,} tokens"
+        elif self.kept_tokens:
+            self.shortage.lower(kept_tokens=0)
+            remedy = "with activation checkpointing"
         else:
             raise LoraFfnError(
                 f"Out of memory on one row of {max(lengths):,} tokens. Lower --max-length, or pass --quantize nf4."
             )
-        logging.getLogger(__name__).warning("Out of memory. Repeating the step with %s.", remedy)
+        logging.getLogger(__name__).warning("Out of memory. Repeating the step %s.", remedy)

@@ -17,7 +17,7 @@ from lora_ffn.model.load import default_device
 
 GIB = 2**30
 RUNTIME = 600 * 2**20  # the interpreter and libraries on a CPU; the context and workspaces on a GPU
-NF4_BYTES = 0.5 + 4 / 64  # four bits a weight, and at most a float32 scale for each 64
+WEIGHT_BYTES = {"int8": 1, "nf4": 0.5 + 4 / 64}  # nf4 has at most a float32 scale for each 64
 BYTES_PER_PARAMETER = 16  # trainable, in float32: the weight, its gradient and AdamW's two moments
 SLACK = 1.15  # what the allocator holds beyond the live activations
 
@@ -54,7 +54,7 @@ def _activations(
     if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
         layer *= 2  # autograd keeps every intermediate
     kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer
-    sliced = 8 * min(slice_width(device), config.vocab_size) + 16 * d_model
+    sliced = 8 * min(slice_width(device, tokens), config.vocab_size) + 16 * d_model
     logits = tokens * (14 * config.vocab_size if plain else sliced)
     return int(SLACK * (kept + max(logits, size * tokens * (4 * d_ff + 4 * d_model))))
 
@@ -65,7 +65,7 @@ def estimate_memory(
     tokens: int,
     dtype: torch.dtype,
     *,
-    quantized: bool = False,
+    quantized: str | None = None,
     checkpointing: bool = False,
     shards: int = 1,
     device: torch.device | None = None,
@@ -74,11 +74,11 @@ def estimate_memory(
     layout = find_layout(model)
     in_layers = sum(p.numel() for layer in layout.layers for p in layer.parameters())
     outside = sum(p.numel() for p in model.parameters()) - in_layers
-    # bitsandbytes packs matrices only, so stacked experts stay as they are.
+    # Only matrices are packed, so stacked experts stay as they are.
     packed = sum(p.numel() for layer in layout.layers for p in layer.parameters() if quantized and p.ndim == 2)
-    layer_bytes = packed * NF4_BYTES + (in_layers - packed) * dtype.itemsize
+    layer_bytes = packed * WEIGHT_BYTES.get(quantized or "", 0) + (in_layers - packed) * dtype.itemsize
     # A sharded layer is gathered while it runs and the next is prefetched; a 4-bit matrix is unpacked for each product.
-    whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized else 0
+    whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized == "nf4" else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
     activations = _activations(layout, tokens, dtype, device or default_device(), checkpointing)
     return MemoryEstimate(weights, BYTES_PER_PARAMETER * trainable, activations)
@@ -91,14 +91,14 @@ def check_fits(
     dtype: torch.dtype,
     device: torch.device,
     *,
-    quantized: bool,
+    quantized: str | None,
     shards: int = 1,
 ) -> None:
     """Refuse, before any weights load, a model that cannot train even one row at a time with checkpointing."""
     free = free_memory(device)
 
     def need(
-        tokens: int = longest, dtype: torch.dtype = dtype, quantized: bool = quantized, shards: int = shards
+        tokens: int = longest, dtype: torch.dtype = dtype, quantized: str | None = quantized, shards: int = shards
     ) -> int:
         options: dict[str, Any] = {"quantized": quantized, "checkpointing": True, "shards": shards, "device": device}
         return estimate_memory(model, trainable, tokens, dtype, **options).total
@@ -109,8 +109,11 @@ def check_fits(
     devices = next((n for n in (2, 4, 8, 16, 32, 64) if n > shards and need(shards=n) <= free), shards)
     remedies = {
         "--dtype bfloat16": need(dtype=torch.bfloat16),
-        "--quantize nf4": need(quantized=True),
-        "--dtype bfloat16 --quantize nf4": need(dtype=torch.bfloat16, quantized=True) if dtype.itemsize > 2 else need(),
+        "--quantize int8": need(quantized="int8"),
+        "--quantize nf4": need(quantized="nf4"),
+        "--dtype bfloat16 --quantize nf4": need(dtype=torch.bfloat16, quantized="nf4")
+        if dtype.itemsize > 2
+        else need(),
         f"--max-length {shorter}": need(tokens=shorter),
         f"sharding it over {devices} such devices": need(shards=devices),
     }
@@ -122,20 +125,34 @@ def check_fits(
     )
 
 
+def _room(engine: Engine, training: bool) -> float:
+    return 0.85 * free_memory(engine.device) - (12 * sum(p.numel() for p in engine.trainable) if training else 0)
+
+
+def spare_memory(engine: Engine, longest: int) -> float:
+    """The bytes that the largest pass would leave free without checkpointing."""
+    tokens = max(longest, engine.options.micro_batch_tokens or 0)
+    return _room(engine, training=True) - _activations(engine.layout, tokens, engine.dtype, engine.device, False)
+
+
 def fit_passes(engine: Engine, longest: int, training: bool) -> EngineOptions:
     """The engine's options, with what the user left open chosen to fit the memory that the loaded model leaves."""
-    options, device = engine.options, engine.device
-    dtype = engine.model.get_input_embeddings().weight.dtype
-    room = 0.85 * free_memory(device) - (12 * sum(p.numel() for p in engine.trainable) if training else 0)
+    options, device, dtype, room = engine.options, engine.device, engine.dtype, _room(engine, training)
 
     def fits(tokens: int, checkpointing: bool) -> bool:
         plain = engine.name == "plain"
         return _activations(engine.layout, tokens, dtype, device, checkpointing or not training, plain) <= room
 
-    checkpointing = options.activation_checkpointing == "on"
-    if options.activation_checkpointing == "auto":
-        checkpointing = not fits(longest, False)
-    # Powers of two, so that a small change in free memory seldom changes the split, and with it the rounding.
-    sizes = [2**k for k in range(12 if device.type == "cpu" else 14, 6, -1)]
-    tokens = options.micro_batch_tokens or next((size for size in sizes if fits(size, checkpointing)), sizes[-1])
-    return options.replace(micro_batch_tokens=tokens, activation_checkpointing="on" if checkpointing else "off")
+    def most(checkpointing: bool) -> int:
+        """A power of two, so that a small change in free memory seldom changes the split, and with it the rounding."""
+        return next((2**k for k in range(24, 6, -1) if fits(2**k, checkpointing)), 0)
+
+    switch, ceiling = options.activation_checkpointing, 2 ** (12 if device.type == "cpu" else 14)
+    kept = most(False) if options.checkpoint_above is None else options.checkpoint_above
+    if options.checkpoint_above is None and fits(longest, False):
+        kept = max(kept, longest, options.micro_batch_tokens or 0)
+    size = most(switch == "on" or (switch == "auto" and longest > kept))
+    return options.replace(
+        micro_batch_tokens=options.micro_batch_tokens or min(ceiling, max(size, 128)),
+        checkpoint_above=min(kept, max(ceiling, longest, options.micro_batch_tokens or 0)),
+    )

@@ -13,7 +13,6 @@ from lora_ffn.engine.batch import Group
 
 class PlainEngine(Engine):
     name = "plain"
-    description = "plain (the stock model, a row at a time)"
 
     def _passes(self, groups: Sequence[Group], training: bool) -> list[list[Place]]:
         return [[(index, i)] for index, group in enumerate(groups) for i in range(len(group))]

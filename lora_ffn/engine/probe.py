@@ -1,6 +1,6 @@
 """Check a fast engine against the plain one on two rows, on the user's own model and device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -79,6 +79,21 @@ class Probe:
                     f"its {name} is {error:.1%} off the stock model's, where rounding explains {self.bounds[name]:.1%}"
                 )
         return None
+
+    def as_accurate(self, engine: Engine) -> Callable[[], str | None]:
+        """A check that the gradient of `engine`, after some change to it, is no further from float32's than stock's."""
+        embedding = engine.model.get_input_embeddings()
+        with embedding.register_forward_hook(
+            lambda _, __, output: output.float()
+        ):  # each weight is widened in its turn
+            exact = self._measure(engine)["gradient"]
+
+        def check() -> str | None:
+            figures = self._measure(engine), self.expected
+            ours, stock = (float((found["gradient"] - exact).norm() / exact.norm()) for found in figures)
+            return None if ours <= stock else f"its gradient is {ours:.1%} off float32's, and stock PEFT's {stock:.1%}"
+
+        return check
 
     def _measure(self, engine: Engine, dropout: bool = False) -> Metrics:
         if not self.training:

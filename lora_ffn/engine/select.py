@@ -1,6 +1,7 @@
 """Choose the engine, the micro-batch size and activation checkpointing for a model."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.fast import FastEngine, mixes_only_by_attention
-from lora_ffn.engine.memory import fit_passes
+from lora_ffn.engine.int8_backward import copied_layers
+from lora_ffn.engine.memory import fit_passes, spare_memory
 from lora_ffn.engine.plain import PlainEngine
 from lora_ffn.engine.probe import Probe, nonzero_updates
+from lora_ffn.engine.speedups import SPEEDUPS
 from lora_ffn.engine.trace import trace
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.model.hardware import has_int8
 from lora_ffn.process import tune_memory
 
 log = logging.getLogger(__name__)
@@ -26,11 +31,13 @@ def open_engine(
     options: EngineOptions | None = None,
     *,
     longest: int = 1024,
+    tokens: int | None = None,
     training: bool = True,
     together: bool = True,
 ) -> Engine:
     """The fastest engine that computes what the stock model does, for rows of up to `longest` tokens.
 
+    `tokens` is about how many it will compute in all, which decides what is worth setting up.
     When training `together`, all ranks must call this, and they get one verdict.
     """
     tune_memory()
@@ -43,35 +50,69 @@ def open_engine(
         # The fast routines have no gradient for base weights, which matters only in training.
         for parameter in () if training else plain.trainable:
             thaw.callback(parameter.requires_grad_(False).requires_grad_, True)
-        fast, problem = _probed(plain, options, longest, training, plain.sharded or (training and together))
+        fast, problem = _probed(plain, options, longest, tokens, training, plain.sharded or (training and together))
     if fast is None and options.engine == "fast":
         raise LoraFfnError(f"The fast engine cannot serve this model ({problem}). Pass --engine plain.")
     if fast is None:
         log.warning("Using the plain engine: the fast one cannot serve this model (%s).", problem)
     elif problem:
-        log.warning("Taking a row at a time: the prefix tree failed (%s).", problem)
+        log.warning("Padding the rows: the prefix tree failed (%s).", problem)
     return fast or plain
 
 
 def _probed(
-    plain: PlainEngine, options: EngineOptions, longest: int, training: bool, together: bool
+    plain: PlainEngine, options: EngineOptions, longest: int, tokens: int | None, training: bool, together: bool
 ) -> tuple[FastEngine | None, str | None]:
     """The first fast engine that passes the probe, and why the last one that did not failed."""
     traced = cache(partial(trace, plain.model, plain.layout))
     probe = cache(lambda: Probe(plain, training, traced().dropout))
+
+    @cache
+    def build(trees: bool) -> FastEngine:
+        fast = FastEngine(plain.model, options.replace(**dict.fromkeys(SPEEDUPS, "off")), traced(), trees)
+        fast.options = fit_passes(fast, longest, training)
+        return fast
+
     earlier = None
     for trees in [True, False] if mixes_only_by_attention(plain.layout) else [False]:
-        try:
-            fast = FastEngine(plain.model, options, traced(), trees)
-            fast.options = fit_passes(fast, longest, training)
-            problem = probe().mismatch(fast)
-        except Exception as error:  # an unknown architecture can fail in any way
-            problem = f"{type(error).__name__}: {error}".splitlines()[0]
-        if together and dist.is_available() and dist.is_initialized():
-            failures = torch.tensor(int(problem is not None), device=plain.device)
-            dist.all_reduce(failures)
-            problem = (problem or "it failed on another rank") if failures else None
-        if problem is None:
-            return fast, earlier
-        earlier = problem
+        if problem := _problem(lambda trees=trees: probe().mismatch(build(trees)), plain, together):
+            earlier = problem
+            continue
+        fast = build(trees)
+        for name, pays in SPEEDUPS.items():
+            asked = getattr(options, name)
+            wanted = training and (asked == "on" or (asked == "auto" and pays(fast, tokens)))
+            attempt = partial(_switch_on, name, fast, probe(), options, longest)
+            if wanted and (problem := _problem(attempt, plain, together)):
+                fast.switch(**{name: "off"})
+                log.log(logging.WARNING if asked == "on" else logging.INFO, "Without %s: %s.", flag(name), problem)
+        return fast, earlier
     return None, earlier
+
+
+def _switch_on(name: str, fast: FastEngine, probe: Probe, asked: EngineOptions, longest: int) -> str | None:
+    """Returns what speaks against it."""
+    check: Callable[[], str | None] = partial(probe.mismatch, fast)
+    if name == "int8_backward":
+        if fast.sharded or not has_int8(fast.device) or fast.dtype == torch.float32:
+            return "it needs int8 instructions and a 16-bit base that is not sharded"
+        if asked.int8_backward == "auto":
+            if sum(layer.weight.numel() for layer in copied_layers(fast.model, fast.layout)) > spare_memory(
+                fast, longest
+            ):
+                return "memory is short"
+            check = probe.as_accurate(fast)
+    fast.switch(**{name: "on"})
+    return check()
+
+
+def _problem(check: Callable[..., str | None], plain: PlainEngine, together: bool) -> str | None:
+    try:
+        problem = check()
+    except Exception as error:  # an unknown architecture can fail in any way
+        problem = f"{type(error).__name__}: {error}".splitlines()[0]
+    if together and dist.is_available() and dist.is_initialized():
+        failures = torch.tensor(int(problem is not None), device=plain.device)
+        dist.all_reduce(failures)
+        problem = (problem or "it failed on another rank") if failures else None
+    return problem

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -25,6 +25,17 @@ class Tree:
     def chain_edges(self) -> list[int]:
         """Where each chain begins, and then the number of nodes. In a chain each node is the parent of the next."""
         return [0, *(np.flatnonzero(np.diff(self.positions) != 1) + 1).tolist(), len(self.tokens)]
+
+    def padded(self, size: int) -> "Tree":
+        """With further chains that have no labels and are no longer than its own, up to `size` nodes."""
+        nodes, longest = np.arange(len(self.tokens), size), self.positions.max() + 1
+        positions = np.arange(len(nodes)) % longest
+        return replace(
+            self,
+            tokens=np.concatenate([self.tokens, self.tokens[:1].repeat(len(nodes))]),
+            positions=np.concatenate([self.positions, positions]),
+            ends=np.concatenate([self.ends, (nodes - positions + longest).clip(max=size)]),
+        )
 
     def seen_by(self, nodes: np.ndarray, window: int | None) -> np.ndarray:
         """What consecutive `nodes` may attend to: the ancestors of the first within the window, then themselves."""

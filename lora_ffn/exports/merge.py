@@ -74,7 +74,9 @@ def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **opt
             raise LoraFfnError(f"The merged weights are not finite in {name}. Check the run, or pass --dtype float32.")
         _write_settings(folder, base, weights.model, record, tokenizer, name)
     if record.settings.get("quantize"):
-        log.warning("The run was trained on 4-bit weights and merged into the unquantised ones. Score it with eval.")
+        log.warning(
+            "The run was trained on quantised weights and merged into the unquantised ones. Score it with eval."
+        )
     if error > MAX_ERROR:
         log.warning(
             "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error

@@ -19,8 +19,9 @@ from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import resolve_args
+from lora_ffn.loading.base import load_base_model
 from lora_ffn.model.identity import check_weights
-from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_model, load_tokenizer
+from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_tokenizer
 from lora_ffn.model.tokens import has_vocabulary, vocabulary_of
 from lora_ffn.runs.integrity import check_run_files, read_adapter_files
 from lora_ffn.runs.record import WEIGHTS, RunRecord, is_run, read_run
@@ -173,7 +174,7 @@ def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
     chat = ChatFormat(target.tokenizer, target.format, target.vocabulary)
     model = model.model if isinstance(model, Loaded) else model
     own = model is None
-    model = load_model(target.base) if own else model
+    model = load_base_model(target.base) if own else model
     check_one_device(model)
     if target.adapter and target.record:
         check_weights(target.adapter, target.record, model, target.base if own else None, target.base_named)

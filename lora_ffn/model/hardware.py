@@ -5,6 +5,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -34,6 +35,19 @@ def has_bfloat16(device: torch.device | str) -> bool:
     return False
 
 
+@cache
+def has_int8(device: torch.device) -> bool:
+    """Whether PyTorch has a fast product of int8 matrices there."""
+    if device.type == "cuda":
+        return torch.version.hip is None and has_bfloat16(device)
+    return device.type == "cpu" and torch.cpu._is_vnni_supported()
+
+
+def int8_pays(device: torch.device) -> bool:
+    """Whether it is faster even with the rounding of its factors. AMX multiplies bfloat16 too quickly for that."""
+    return device.type == "cpu" and has_int8(device) and not torch.cpu._is_amx_tile_supported()
+
+
 def free_memory(device: torch.device | str) -> int:
     """The bytes that this process can still allocate on the device, within a container's limit."""
     device = torch.device(device)
@@ -44,10 +58,10 @@ def free_memory(device: torch.device | str) -> int:
         return max(0, torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
 
     free = psutil.virtual_memory().available
-    for limit, used, cache in _CGROUP_FILES:
+    for limit, used, droppable in _CGROUP_FILES:
         with suppress(OSError, ValueError):  # no such cgroup, or its limit is "max"
             stat = dict(line.split() for line in (CGROUP / limit).with_name("memory.stat").read_text().splitlines())
-            held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in cache)
+            held = int((CGROUP / used).read_text()) - sum(int(stat.get(field, 0)) for field in droppable)
             free = min(free, max(0, int((CGROUP / limit).read_text()) - held))
     return free
 

@@ -22,7 +22,7 @@ from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.files import FETCH_AGAIN, Checkpoint, weight_files
 from lora_ffn.model.layout import bare_model
-from lora_ffn.model.load import float32_modules, quantized_layers
+from lora_ffn.model.load import float32_modules, quantization_of
 from lora_ffn.runs.record import RunRecord, is_run, read_run
 from lora_ffn.storage import reading
 
@@ -61,9 +61,9 @@ def _stored(path: Path) -> Iterator[tuple[str, Tensor]]:
 
 
 def _values_hash(model: Any) -> str | None:
-    """None for 4-bit weights, whose packing differs by device."""
+    """None for quantised weights, whose packing differs by device."""
     bare = bare_model(model)
-    return None if quantized_layers(bare) else f"{bare.dtype} {_hash(_base_weights(bare))}"
+    return None if quantization_of(bare) else f"{bare.dtype} {_hash(_base_weights(bare))}"
 
 
 def _hash(tensors: Iterable[tuple[str, Tensor]]) -> str:
@@ -170,7 +170,7 @@ def _starts_differ(record: RunRecord, model: Any, stored: Mapping[str, Tensor] |
     # Weights that were never rounded give the run's by rounding, unless the family keeps some of them in float32.
     unrounded = stored is not None or model.dtype == torch.float32
     mixed = trained != torch.float32 and float32_modules(model, strict=False)
-    same_packing = bool(quantized_layers(model)) == bool(record.settings.get("quantize"))
+    same_packing = bool(quantization_of(model)) == bool(record.settings.get("quantize"))
     if not (record.base.get("fingerprint") and same_packing and (same_dtype or (unrounded and not mixed))):
         return False
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.activations import ACT2FN
@@ -99,8 +100,8 @@ def attention_widths(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
 
 
 def count_parameters(model: nn.Module) -> int:
-    """The base model's parameters: tied ones once, 4-bit ones at their true number, adapters not at all."""
-    return sum(
+    """The base model's parameters: tied ones once, quantised ones at their true number, adapters not at all."""
+    return sum(buffer.numel() for buffer in model.buffers() if buffer.dtype == torch.int8) + sum(
         state.shape.numel() if (state := getattr(parameter, "quant_state", None)) else parameter.numel()
         for name, parameter in model.named_parameters()
         if "lora_" not in name

@@ -83,9 +83,15 @@ def fixed_rope_length(config: PreTrainedConfig) -> float:
     return min(lengths, default=float("inf"))
 
 
-def is_quantized(options: ModelOptions, config: PreTrainedConfig) -> bool:
-    """Whether the weights will be held in 4 bits, on request or because they were saved so."""
-    return options.quantize is not None or bool(_saved_quantization(config).get("load_in_4bit"))
+def quantization(options: ModelOptions, config: PreTrainedConfig) -> str | None:
+    """How the weights will be held, on request or because they were saved so. Any 4-bit format counts as nf4."""
+    return "nf4" if _saved_quantization(config).get("load_in_4bit") else options.quantize
+
+
+def quantization_of(model: torch.nn.Module) -> str | None:
+    """How a loaded model's matrices are held: int8, nf4 or another of bitsandbytes' 4-bit formats."""
+    kinds = [getattr(type(module), "quantization", None) for module in model.modules()]
+    return next(filter(None, kinds + [layer.weight.quant_type for layer in quantized_layers(model)]), None)
 
 
 def resolve_dtype(dtype: Dtype, device: torch.device | str) -> torch.dtype:
@@ -115,12 +121,12 @@ def empty_like(model: Any) -> PreTrainedModel:
 
 
 def load_model(options: ModelOptions, device: torch.device | str | None = None) -> PreTrainedModel:
-    """The model with its weights on `device`, in eval mode."""
+    """The model with its weights on `device`, in eval mode. int8 is applied afterwards, by `load_base_model`."""
     device = torch.device(device or default_device())
     config = load_config(options)
     dtype = resolve_dtype(options.dtype, device)
-    settings = _quantization(options, config)
-    if is_quantized(options, config):
+    settings = _bitsandbytes(options, config)
+    if quantization(options, config) == "nf4":
         import_bitsandbytes()
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the default, SDPA, ignores the cap
@@ -138,20 +144,25 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
             f"{options.model} lacks {len(random)} of the weights that its config.json describes, such as {random[0]}, "
             "or holds them in another shape. They would be random. Use a complete language-model checkpoint."
         )
-    if is_quantized(options, config):
+    if quantization(options, config) == "nf4":
         for layer in quantized_layers(model):
             layer.compute_dtype = dtype  # a saved checkpoint may name one that this device lacks
         keep_trainable(model)
-        # The other weights are views of the checkpoint's mapped files, which would keep the unpacked ones in memory.
-        for weight in model.parameters() if device.type == "cpu" else ():
-            if not hasattr(weight, "quant_state"):
-                weight.data = weight.data.clone()
+        copy_out_of_files(model)
         if any(ffn.kind == "experts" for ffn in find_layout(model).ffns):
             logger.warning(
                 "bitsandbytes cannot quantise stacked experts, so those of %s stay in %s.", options.model, dtype
             )
     release_freed_memory()  # what the loader's threads freed, no other thread can reuse
     return model.eval()
+
+
+def copy_out_of_files(model: torch.nn.Module) -> None:
+    """Unquantised weights are views of the checkpoint's mapped files, and would keep all of it in memory."""
+    for weight in model.parameters():
+        if weight.is_cpu and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.clone()
+    release_freed_memory()
 
 
 def check_one_device(model: torch.nn.Module) -> None:
@@ -228,7 +239,7 @@ def _saved_quantization(config: PreTrainedConfig) -> dict[str, Any]:
     return saved if isinstance(saved, dict) else saved.to_dict()
 
 
-def _quantization(options: ModelOptions, config: PreTrainedConfig) -> dict[str, Any]:
+def _bitsandbytes(options: ModelOptions, config: PreTrainedConfig) -> dict[str, Any]:
     saved = _saved_quantization(config)
     if saved and not saved.get("load_in_4bit"):
         method = "8-bit bitsandbytes" if saved.get("load_in_8bit") else saved.get("quant_method", "another method")
@@ -236,9 +247,11 @@ def _quantization(options: ModelOptions, config: PreTrainedConfig) -> dict[str, 
             f"{options.model} is quantised with {method}, and only bitsandbytes 4-bit is supported. "
             "Use the unquantised checkpoint, with --quantize nf4 if memory is short."
         )
-    if is_quantized(options, config) and find_spec("bitsandbytes") is None:
+    if quantization(options, config) == "nf4" and find_spec("bitsandbytes") is None:
         raise LoraFfnError("4-bit weights need bitsandbytes. Install it with: pip install bitsandbytes")
-    if saved or not options.quantize:
+    if saved and options.quantize == "int8":
+        raise LoraFfnError(f"{options.model} is stored in 4 bits. Omit --quantize, or use the unquantised checkpoint.")
+    if saved or options.quantize != "nf4":
         return {}
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
     return {"quantization_config": nf4}

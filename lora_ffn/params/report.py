@@ -213,7 +213,7 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
     else:
         dtype = load.resolve_dtype(config.dtype, device)
     model = load.empty_model(config) if model is None else load.empty_like(model)
-    quantized = load.is_quantized(config, model.config)
+    quantized = load.quantization(config, model.config)
     found = layout.find_layout(model)
     tokens = min(config.max_length, load.context_length(model.config) or config.max_length)
 
@@ -221,7 +221,8 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
         settings: dict[str, Any] = {"quantized": quantized, "checkpointing": checkpointing, "device": device}
         return estimate_memory(model, parameters, tokens, dtype, **settings).total
 
-    precision = str(dtype).removeprefix("torch.") + (" with 4-bit weights" if quantized else "")
+    packed = f" with {8 if quantized == 'int8' else 4}-bit weights" if quantized else ""
+    precision = str(dtype).removeprefix("torch.") + packed
     setting = f"one row of {tokens:,} tokens in {precision} on {device.type}"
     name = model.name_or_path or type(model).__name__
     check = partial(plan.check_halves, found)

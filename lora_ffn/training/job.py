@@ -28,16 +28,16 @@ from lora_ffn.distributed.world import World
 from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
+from lora_ffn.loading.base import load_base_model
 from lora_ffn.model import identity
 from lora_ffn.model.files import local_folder
 from lora_ffn.model.hardware import seeded
 from lora_ffn.model.load import (
     context_length,
     empty_model,
-    is_quantized,
-    load_model,
     load_tokenizer,
-    quantized_layers,
+    quantization,
+    quantization_of,
     resolve_dtype,
 )
 from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
@@ -135,18 +135,19 @@ def plan_job(
     model, tokenizer, rows, eval_rows = given.model, given.tokenizer, given.rows, given.eval_rows
     structure = model or empty_model(config)
     plan = plan_adapters(structure, config)
-    quantized = is_quantized(config, structure.config)
+    quantized = quantization(config, structure.config)
     shard = (config.shard or parse_flag_from_env("ACCELERATE_USE_FSDP")) and world.size > 1
     if shard and (quantized or model):
         raise LoraFfnError(
-            "Sharding cannot split 4-bit weights. Choose either --quantize or --shard (an FSDP config)."
+            "Sharding cannot split quantised weights. Choose either --quantize or --shard (an FSDP config)."
             if quantized
             else "Sharding would take your loaded model apart. Pass its name or folder instead."
         )
     dtype = model.get_input_embeddings().weight.dtype if model else resolve_dtype(config.dtype, world.device)
-    if model and any(layer.weight.quant_type == "nf4" for layer in quantized_layers(model)):
-        config = config.replace(quantize="nf4")  # so that the run is later loaded as it was trained
-    if model and config.quantize and not quantized_layers(model):
+    held = quantization_of(model) if model else None
+    if held in ("nf4", "int8"):
+        config = config.replace(quantize=held)  # so that the run is later loaded as it was trained
+    if model and config.quantize and not held:
         raise LoraFfnError("quantize cannot change a model that is loaded already. Pass its name or folder instead.")
     if model and config.dtype != "auto" and getattr(torch, config.dtype) != dtype:
         raise LoraFfnError(f"The loaded model is in {dtype}, not {config.dtype}. Convert it first, or omit dtype.")
@@ -202,7 +203,7 @@ def plan_job(
 
 def load_base(job: Job) -> PreTrainedModel:
     """A model that will be sharded waits on the CPU, where its weights are mapped from their files."""
-    return load_model(job.config, "cpu" if job.config.shard else job.world.device)
+    return load_base_model(job.config, "cpu" if job.config.shard else job.world.device)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.batch import Batch
 from lora_ffn.engine.patching import patched
 from lora_ffn.engine.select import open_engine
+from lora_ffn.engine.tree import tree_size
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation.choose import NotFinite
 from lora_ffn.model.hardware import seeded
@@ -93,8 +94,12 @@ class Trainer:
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
         longest = max(corpus.longest, held_out.longest if held_out else 0) + (config.max_new_tokens or 0)
+        rows = corpus.select(self.schedule.rows(1))
+        tokens = self.schedule.steps * tree_size([example for row in rows for example in row]) // world.size
         self.engine: Engine = (
-            first.engine if first else open_engine(model, config, longest=longest, together=world.size > 1)
+            first.engine
+            if first
+            else open_engine(model, config, longest=longest, tokens=tokens, together=world.size > 1)
         )
         self.engine.temperature = config.temperature or 1.0
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine

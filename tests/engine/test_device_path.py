@@ -17,7 +17,7 @@ from tests.families import FAMILIES
 def documented_kernel(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale, window_size, enable_gqa=True):
     """FlashAttention's rule: query i sees keys i + keys - queries - left to i + keys - queries + right."""
     assert cu_seq_q.dtype == cu_seq_k.dtype == torch.int32
-    assert (max_q, max_k) == (cu_seq_q.diff().max(), cu_seq_k.diff().max())
+    assert max_q >= cu_seq_q.diff().max() and max_k >= cu_seq_k.diff().max()
     assert all(x.is_contiguous() for x in (query, key, value))
     left, right = window_size
     outputs = []

@@ -55,7 +55,7 @@ def test_loss_and_gradients_equal_stock_on_any_tree_and_split(strategy, rows, to
 def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch, family, fused_kernel):
     monkeypatch.setattr(attention, "has_fused_kernel", lambda device: fused_kernel)
     monkeypatch.setattr(stacked_attention, "KEPT_SCORES", 20_000)
-    monkeypatch.setattr(head, "slice_width", lambda device: 23)
+    monkeypatch.setattr(head, "slice_width", lambda *_: 23)
     rows = branching_rows(prefix=140, count=3, length=130) + branching_rows(seed=1)
     assert_matches_stock(every_matrix(family), rows)
 
@@ -152,7 +152,7 @@ def test_an_ffn_that_clamps_large_values_is_not_fused():
     model = tiny_model()
     mlp = model.model.layers[1].mlp
     mlp.forward = lambda x: mlp.down_proj(mlp.act_fn(mlp.gate_proj(x).clamp(max=7)) * mlp.up_proj(x))
-    assert [ffn.layer for ffn in fast(model).fused] == [0]
+    assert [ffn.layer for ffn, _ in fast(model).fused] == [0]
 
 
 def test_dropout_under_any_name_turns_sharing_off():

@@ -21,9 +21,9 @@ def llama_8b():
 
 def test_an_8b_model_fits_a_16_gb_card_only_in_4_bits(llama_8b, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 15 * GIB)
-    memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized=True)
+    memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized="nf4")
     with pytest.raises(LoraFfnError, match=r"15\.0 GiB free.*--quantize nf4"):
-        memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized=False)
+        memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized=None)
 
 
 def test_weights_are_counted_from_the_published_size(llama_8b):
@@ -45,9 +45,9 @@ def test_the_estimate_covers_what_autograd_keeps():
     assert sum(kept.values()) == pytest.approx(estimate, rel=0.25)
 
 
-@pytest.mark.parametrize(("free", "checkpointing"), [(GIB, "off"), (6 * 2**20, "on")])
+@pytest.mark.parametrize(("free", "checkpointing"), [(GIB, False), (6 * 2**20, True)])
 def test_checkpointing_turns_on_only_when_the_longest_row_needs_it(monkeypatch, free, checkpointing):
     monkeypatch.setattr(memory, "free_memory", lambda device: free)
     engine = open_engine(add_adapters(tiny_model(num_hidden_layers=8)), EngineOptions(), longest=500)
-    assert engine.options.activation_checkpointing == checkpointing
-    assert (engine.options.micro_batch_tokens < 4096) == (checkpointing == "on")
+    assert (engine.kept_tokens < 500) == checkpointing
+    assert (engine.options.micro_batch_tokens < 4096) == checkpointing

@@ -6,7 +6,7 @@ from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine import probe
 from lora_ffn.engine.kernels.projection import Projection
 from lora_ffn.engine.select import open_engine
-from tests.engine.oracle import assert_matches_stock, backward, branching_rows
+from tests.engine.oracle import assert_matches_stock, backward, branching_rows, reply
 from tests.tiny import randomize_adapters, tiny_model
 
 
@@ -62,7 +62,7 @@ def fail_above(engine, tokens, error=torch.OutOfMemoryError):
         if engine.model.training and inputs[0].shape[1] > tokens:
             raise error
 
-    engine.layout.layers[1].register_forward_pre_hook(hook)
+    return engine.layout.layers[1].register_forward_pre_hook(hook)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated)")])
@@ -70,8 +70,38 @@ def test_out_of_memory_repeats_the_step_in_smaller_passes(caplog, error):
     engine = engine_for()
     fail_above(engine, 40, error)
     assert_matches_stock(engine, branching_rows())
-    assert engine.options.micro_batch_tokens < 80
-    assert "Out of memory" in caplog.text
+    assert "Out of memory. Repeating the step with micro-batches of" in caplog.text
+
+
+def passes_of(engine, rows):
+    """The tokens of each pass that reached the last layer, with those that it recomputed."""
+    sizes, attention = [], engine.layout.layers[-1].self_attn
+    with attention.q_proj.register_forward_pre_hook(lambda _, inputs: sizes.append(inputs[0].shape[1])):
+        backward(engine, rows, 1.0)
+    return sizes
+
+
+def test_the_pass_size_recovers_after_a_shortage():
+    engine, rows = engine_for(), branching_rows()
+    [whole] = passes_of(engine, rows)
+    with fail_above(engine, 40):
+        assert max(passes_of(engine, rows)) <= 40
+    assert passes_of(engine, rows) == [whole]
+
+
+def test_a_lasting_shortage_is_tried_ever_more_seldom(caplog):
+    engine = engine_for()
+    fail_above(engine, 60)
+    for _ in range(31):
+        backward(engine, branching_rows(), 1.0)
+    assert caplog.messages.count(caplog.messages[0]) == 5  # at steps 1, 2, 4, 8 and 16
+
+
+def test_only_the_pass_of_a_long_row_is_checkpointed():
+    engine = engine_for(checkpoint_above=50)
+    rows = [reply([3], [4] * 20), reply([5], [6] * 80), reply([7], [8] * 10)]
+    assert sorted(passes_of(engine, rows)) == [30, 80, 80]
+    assert_matches_stock(engine, rows)
 
 
 def test_a_row_that_cannot_fit_is_a_clear_error():

@@ -99,7 +99,7 @@ def test_a_loaded_model_is_left_as_it_was(run, rows):
 )
 def test_bad_input_is_refused_before_the_weights_load(run, options, message, monkeypatch):
     monkeypatch.chdir(run.parent)
-    monkeypatch.delattr(loading, "load_model")
+    monkeypatch.delattr(loading, "load_base_model")
     with pytest.raises(LoraFfnError, match=message):
         evaluate(run, **options)
 

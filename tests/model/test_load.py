@@ -144,7 +144,7 @@ def test_nf4_trains_after_an_evaluation(saved_quantized, tmp_path, monkeypatch):
         base.save_pretrained(tmp_path / "nf4")
         base = loaded(tmp_path / "nf4")
         empty = load.empty_model(ModelOptions(model=tmp_path / "nf4"))
-        assert load.is_quantized(ModelOptions(), empty.config)
+        assert load.quantization(ModelOptions(), empty.config) == "nf4"
         assert count_parameters(empty) == original.num_parameters()
     layers = load.quantized_layers(base)
     assert [layer.weight.quant_state.quant_type for layer in layers] == ["nf4"] * 14

@@ -121,7 +121,7 @@ def test_a_damaged_best_checkpoint_costs_only_itself(train, tmp_path, caplog):
     ],
 )
 def test_bad_requests_fail_before_weights_load_and_leave_nothing(train, tmp_path, monkeypatch, changes, message):
-    monkeypatch.setattr("lora_ffn.training.job.load_model", lambda *_: pytest.fail("weights were loaded"))
+    monkeypatch.setattr("lora_ffn.training.job.load_base_model", lambda *_: pytest.fail("weights were loaded"))
     monkeypatch.setattr("lora_ffn.engine.memory.free_memory", lambda _: 1000)
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(LoraFfnError, match=message):

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch.nn.attention.bias import causal_lower_right
 
 from lora_ffn.engine.transfer import additive_mask, upload
 from lora_ffn.engine.tree import Tree
+
+# cuDNN's kernel builds a plan for each new shape, and few of ours come twice.
+without_cudnn = partial(sdpa_kernel, [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,7 @@ def cut_blocks(tree: Tree, window: int | None, like: Tensor) -> list[Block]:
     return blocks
 
 
-# Not cuDNN's kernel, which builds a plan for each new shape: few blocks share one.
-@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+@without_cudnn()
 def fused_attention(query: Tensor, key: Tensor, value: Tensor, blocks: list[Block], **options: Any) -> Tensor:
     """[heads, nodes, width] -> [nodes, heads, width]"""
     group = len(query) // len(key)

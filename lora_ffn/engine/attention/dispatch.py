@@ -1,6 +1,6 @@
 """Attention over a prefix tree: each node sees itself and its ancestors, within the layer's window."""
 
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -25,9 +25,10 @@ def has_fused_kernel(device: torch.device) -> bool:
 class TreeAttention:
     """One pass's tree, laid out once for all the layers that share a window."""
 
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree | Chains) -> None:
+        """Given only chains, as in a CUDA graph, it has only the variable-length kernel."""
         self.tree = tree
-        self.chains = cache(partial(Chains.of, tree))
+        self.chains = cache(lambda device: tree if isinstance(tree, Chains) else Chains.of(tree, device))
         self.blocks: dict[int | None, list[Block]] = {}
         self.stacks: dict[tuple[int | None, int], Stacks] = {}
 
@@ -48,6 +49,8 @@ class TreeAttention:
         plain = not dropout and softcap is None
         if plain and has_varlen_kernel(query, value) and (chains := self.chains(query.device)):
             return varlen_attention(query, key, value, chains, scale, window)
+        if isinstance(self.tree, Chains):
+            raise NotImplementedError("attention that the variable-length kernel cannot compute")
         dtype = value.dtype
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
         if softcap is None and has_fused_kernel(query.device):

@@ -5,8 +5,8 @@ nodes. The kernel aligns a causal mask to the last key, so each node sees exactl
 """
 
 import inspect
-from dataclasses import dataclass
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,7 @@ from lora_ffn.engine.tree import Tree
 from lora_ffn.model.hardware import has_bfloat16
 
 # A shared prefix's keys are copied for each chain. These limits count copies of all of a pass's keys.
-KEPT_COPIES = 2  # beyond this they are gathered again for the backward pass
+KEPT_COPIES = 2.5  # beyond this they are gathered again for the backward pass
 MOST_COPIES = 16  # beyond this the pass goes by blocks, where short chains share one copy
 # The kernel always takes grouped heads, but only newer releases ask to be told.
 _GROUPED = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
@@ -33,24 +33,41 @@ def has_varlen_kernel(query: Tensor, value: Tensor) -> bool:
     return nvidia and fits and has_bfloat16(query.device) and torch.backends.cuda.is_flash_attention_available()
 
 
-@dataclass(frozen=True)
-class Chains:
+class Chains(NamedTuple):
     keys: Tensor  # the nodes that each chain sees, one chain after another
     query_edges: Tensor  # [chains + 1]
     key_edges: Tensor  # [chains + 1]
-    most_queries: int
-    most_keys: int
+    longest: int  # no chain sees more
 
     @classmethod
-    def of(cls, tree: Tree, device: torch.device) -> "Chains | None":
-        edges = tree.chain_edges()
-        if sum(tree.positions[stop - 1] + 1 for stop in edges[1:]) > MOST_COPIES * len(tree.tokens):
+    def of(cls, tree: Tree, device: torch.device, rounded: bool = False) -> "Chains | None":
+        """`rounded` adds empty chains, and keys that belong to none, so that similar trees get equal shapes."""
+        edges, nodes = tree.chain_edges(), len(tree.tokens)
+        if sum(tree.positions[stop - 1] + 1 for stop in edges[1:]) > MOST_COPIES * nodes:
             return None
         paths = [np.flatnonzero(tree.ends[:stop] >= stop) for stop in edges[1:]]
-        key_edges = np.cumsum([0, *map(len, paths)])
-        arrays = np.concatenate(paths), np.array(edges, np.int32), key_edges.astype(np.int32)
-        keys, queries, key_bounds = (upload(array, device) for array in arrays)
-        return cls(keys, queries, key_bounds, int(np.diff(edges).max()), max(map(len, paths)))
+        keys, longest = np.concatenate(paths), max(map(len, paths))
+        bounds = np.array([edges, np.cumsum([0, *map(len, paths)])], np.int32)
+        if rounded:
+            room = nodes * 5 // 4 * 2 ** max(0, math.ceil(math.log2(len(keys) / (nodes * 5 // 4))))
+            keys = np.pad(keys, (0, room - len(keys)), constant_values=nodes)
+            bounds = np.pad(bounds, [(0, 0), (0, (4 - len(paths)) % 8)], mode="edge")
+            longest = max(128, 2 ** (longest - 1).bit_length())
+        return cls(upload(keys, device), upload(bounds[0], device), upload(bounds[1], device), longest)
+
+
+class _Gather(torch.autograd.Function):
+    """x[keys], where the key len(x) is padding. The gradient of a key that many chains share is summed in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, keys: Tensor) -> Tensor:
+        ctx.keys, ctx.nodes = keys, len(x)
+        return x.index_select(0, keys.clamp(max=len(x) - 1))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        total = grads[0].new_zeros(ctx.nodes + 1, *grads[0].shape[1:], dtype=torch.float32)
+        return total.index_add_(0, ctx.keys, grads[0].float())[:-1].to(grads[0].dtype), None
 
 
 def flash_attention(*arguments: Any, scale: float, window: int | None = None) -> Tensor:
@@ -64,11 +81,10 @@ def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, chains: Chains, scale: float, window: int | None
 ) -> Tensor:
     """[heads, nodes, width] -> [nodes, heads, width]"""
-    sizes = chains.query_edges, chains.key_edges, chains.most_queries, chains.most_keys
+    sizes = chains.query_edges, chains.key_edges, chains.longest, chains.longest
 
     def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        # Gathered from float32, so that the gradient of a key that many chains share is summed in float32.
-        keys, values = (x.transpose(0, 1).float().index_select(0, chains.keys).to(x.dtype) for x in (key, value))
+        keys, values = (_Gather.apply(x.transpose(0, 1), chains.keys) for x in (key, value))
         return flash_attention(query.transpose(0, 1).contiguous(), keys, values, *sizes, scale=scale, window=window)
 
     if len(chains.keys) > KEPT_COPIES * key.shape[1] and torch.is_grad_enabled():

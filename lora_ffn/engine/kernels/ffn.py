@@ -1,13 +1,14 @@
 """The gated feed-forward block as one autograd node, for any subset of adapted matrices."""
 
-from collections.abc import Callable
+from itertools import batched, chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lora_ffn.engine.kernels.gating import activation_name, gated, gated_backward
 from lora_ffn.engine.kernels.pointwise import noise
-from lora_ffn.engine.kernels.projection import Projection, is_projection
+from lora_ffn.engine.kernels.projection import Kept, Projection, is_projection
 from lora_ffn.engine.patching import patched
 from lora_ffn.model.layout import Ffn
 
@@ -17,8 +18,10 @@ def _matrices(ffn: Ffn) -> list[nn.Module]:
     return [getattr(ffn.module, name) for name in dict.fromkeys([ffn.gate, ffn.up, ffn.down]) if name]
 
 
-def is_fusable(ffn: Ffn) -> bool:
-    return ffn.kind in ("gated", "fused") and all(map(is_projection, _matrices(ffn))) and _is_only_a_gate(ffn)
+def fusable_activation(ffn: Ffn) -> str | None:
+    """The name of the block's activation, if `fused_ffn` can stand in for the block."""
+    fits = ffn.kind in ("gated", "fused") and all(map(is_projection, _matrices(ffn))) and _is_only_a_gate(ffn)
+    return activation_name(ffn.act) if fits else None
 
 
 def _is_only_a_gate(ffn: Ffn) -> bool:
@@ -34,7 +37,7 @@ def _is_only_a_gate(ffn: Ffn) -> bool:
     try:
         with patched([*in_projs, (ffn.module, ffn.down, lambda hidden: hidden), *modes]):
             expected = ffn.act(x[..., :1] * gate) * (x[..., :1] * up)
-            return torch.allclose(ffn.module.forward(x), expected) and ffn.act(x) is not x  # we overwrite its output
+            return torch.allclose(ffn.module.forward(x), expected)
     except (RuntimeError, TypeError, AttributeError):  # it has further weights or arguments
         return False
 
@@ -50,42 +53,39 @@ class _GatedFfn(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, matrices: list[Projection], act: Callable[[Tensor], Tensor], x: Tensor, *adapters: Tensor | None
-    ) -> Tensor:
+    def forward(ctx: Any, matrices: list[Projection], activation: str, x: Tensor, *trainable: Tensor | None) -> Tensor:
         *in_projs, down = matrices
-        outputs, xas = zip(*(matrix.forward(x) for matrix in in_projs), strict=True)
+        outputs, kept = zip(*(matrix.forward(x) for matrix in in_projs), strict=True)
         gate, up = _gate_and_up(list(outputs))
-        y, down_xa = down.forward(act(gate).mul_(up))
-        ctx.matrices, ctx.act = matrices, act
-        ctx.save_for_backward(x if any(xa is not None for xa in xas) else None, gate, up, down_xa, *xas)
+        y, down_kept = down.forward(gated(gate, up, activation))
+        ctx.matrices, ctx.activation = matrices, activation
+        adapted = any(matrix.a is not None for matrix in in_projs)
+        ctx.save_for_backward(x if adapted else None, gate, up, *chain(*kept, down_kept))
         return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        x, gate, up, down_xa, *xas = ctx.saved_tensors
+        x, gate, up, *saved = ctx.saved_tensors
+        *kept, down_kept = map(Kept._make, batched(saved, len(Kept._fields)))
         *in_projs, down = ctx.matrices
-        with torch.enable_grad():  # the model's own activation supplies its derivative
-            gate = gate.detach().requires_grad_()
-            activated = ctx.act(gate)
-        hidden = None if down_xa is None else activated * up
-        dhidden, *down_grads = down.backward(grads[0], hidden, down_xa, True)
-        [dgate] = torch.autograd.grad(activated, gate, dhidden)
-        dgate, dup = dgate.mul_(up), dhidden.mul_(activated)
-        doutputs = [torch.cat([dgate, dup], dim=1)] if len(in_projs) == 1 else [dgate, dup]
-        dx, adapter_grads = None, []
-        for matrix, dy, xa in zip(in_projs, doutputs, xas, strict=True):
-            dx, da, db = matrix.backward(dy, x, xa, ctx.needs_input_grad[2], dx)
-            adapter_grads += [da, db]
-        return None, None, dx, *adapter_grads, *down_grads
+        hidden = None if down.a is None else gated(gate, up, ctx.activation)
+        dhidden, *down_grads = down.backward(grads[0], hidden, down_kept, True)
+        doutputs = gated_backward(dhidden, gate, up, ctx.activation)
+        del hidden, dhidden
+        dx, in_grads = None, []
+        for matrix, dy, own in zip(in_projs, doutputs if kept[1:] else [torch.cat(doutputs, 1)], kept, strict=True):
+            dx, *gradients = matrix.backward(dy, x, own, ctx.needs_input_grad[2], dx)
+            in_grads += gradients
+        return None, None, dx, *in_grads, *down_grads
 
 
-def fused_ffn(ffn: Ffn, x: Tensor, positions: Tensor | None = None) -> Tensor:
-    """Stands in for the forward pass of a block that `is_fusable`. Given `positions`, the other tokens get zeros."""
+def fused_ffn(ffn: Ffn, activation: str, x: Tensor, positions: Tensor | None = None) -> Tensor:
+    """Stands in for a block with a `fusable_activation`. Given `positions`, the other tokens get zeros."""
     if not all(map(is_projection, _matrices(ffn))):  # other adapters are active than when that was checked
         return type(ffn.module).forward(ffn.module, x)
     matrices = [Projection.of(module) for module in _matrices(ffn)]
-    adapters = [factor for matrix in matrices for factor in (matrix.a, matrix.b)]
+    trainable = [tensor for matrix in matrices for tensor in matrix.trainable]
     flat = x.flatten(0, -2)
-    y = _GatedFfn.apply(matrices, ffn.act, flat if positions is None else flat.index_select(0, positions), *adapters)
+    needed = flat if positions is None else flat.index_select(0, positions)
+    y = _GatedFfn.apply(matrices, activation, needed, *trainable)
     return (y if positions is None else torch.zeros_like(flat).index_copy(0, positions, y)).view_as(x)

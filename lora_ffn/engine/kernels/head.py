@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lora_ffn.engine.kernels.matmul import mm
+from lora_ffn.engine.kernels.matmul import addmm, float32_mm
 from lora_ffn.engine.kernels.projection import Projection
 from lora_ffn.engine.kernels.softcap import soft_cap_, times_slope_
 from lora_ffn.engine.transfer import upload
 from lora_ffn.engine.tree import Tree
 
 
-def slice_width(device: torch.device) -> int:
-    """The most logits of a position that exist at once. On a CPU they stay in the cache."""
-    return 2048 if device.type == "cpu" else 8192
+def slice_width(device: torch.device, positions: int) -> int:
+    """The most logits of a position that exist at once. On a CPU they stay in the cache; a GPU wants few calls."""
+    return 2048 if device.type == "cpu" else 2048 * max(1, 2**16 // positions)
 
 
 @dataclass(frozen=True)
@@ -56,31 +56,43 @@ class _LogProbs(torch.autograd.Function):
     With g the gradient of a position's pairs, dh = Σ g · W[target] - (Σ g) · Σ_v p(v) · W[v]. The last sum does not
     depend on the loss, so the forward pass collects it, relative to the largest logit so far, and no logits outlive
     their slice. The targets' terms are left out of it and added in float32: for a well-learned label they cancel.
+
+    A position's logits are shifted by its target's inside the product, so those that matter are rounded near zero.
+    At their own size, 20 or so, bfloat16 has steps of an eighth, which would move each probability by several percent.
     """
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule) -> Tensor:
-        weight, width = head.weight.dense(hidden.dtype), slice_width(hidden.device)
+        weight, width = head.weight.dense(hidden.dtype), slice_width(hidden.device, len(hidden))
         picked = torch.empty_like(labels.targets, dtype=torch.float32)
         largest = picked.new_full((len(hidden), 1), torch.finfo(picked.dtype).min)
         total, expected_weight = torch.zeros_like(largest), torch.zeros_like(hidden, dtype=picked.dtype)
+        own = torch.linalg.vecdot(hidden[labels.positions], weight[labels.targets])
+        shift = own.new_empty(len(hidden)).scatter_reduce_(0, labels.positions, -own, "amin", include_self=False)[
+            :, None
+        ]
         for start in range(0, len(weight), width):
             tokens = slice(start, start + width)
             pairs = slice(*labels.sorted_targets.searchsorted([start, start + width]))
-            logits = mm(hidden, weight[tokens].T).float()
+            logits = addmm(shift.repeat(1, len(weight[tokens])), hidden, weight[tokens].T)
+            if head.bias is not None or rule != LogitRule() or logits.is_cpu:
+                logits = logits.float()
+            if rule.cap is not None:
+                logits -= shift
             if head.bias is not None:
                 logits += head.bias[tokens]
             if rule.factor != 1:
                 logits *= rule.factor
             places = labels.positions[pairs], labels.targets[pairs] - start
-            picked[pairs] = soft_cap_(logits, rule.cap)[places]
+            picked[pairs] = soft_cap_(logits, rule.cap)[places].float()
             before, largest = largest, torch.maximum(largest, logits.amax(1, keepdim=True))
             shrink = before.sub_(largest).exp_()
-            exp_logits = (logits.sub_(largest) if rule.cap is None else logits - largest).exp_()
-            total.mul_(shrink).add_(exp_logits.sum(1, keepdim=True))
+            # The largest is one of the logits, and the difference between two that are close is exact in any dtype.
+            exp_logits = (logits.sub_(largest.to(logits.dtype)) if rule.cap is None else logits - largest).exp_()
+            total.mul_(shrink).add_(exp_logits.sum(1, keepdim=True, dtype=total.dtype))
             if ctx.needs_input_grad[0]:
                 times_slope_(exp_logits.index_put_(places, exp_logits.new_zeros(())), logits, rule.cap)
-                expected_weight.mul_(shrink).add_(mm(exp_logits.to(hidden.dtype), weight[tokens]))
+                expected_weight.mul_(shrink).add_(float32_mm(exp_logits.to(hidden.dtype), weight[tokens]))
         logprobs = picked - largest[labels.positions, 0] - total[labels.positions, 0].log()
         ctx.save_for_backward(weight, expected_weight.div_(total), logprobs, picked)
         ctx.labels, ctx.rule = labels, rule

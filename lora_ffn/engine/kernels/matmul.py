@@ -42,6 +42,13 @@ def mm(left: Tensor, right: Tensor) -> Tensor:
     return addmm(None, left, right)
 
 
+def float32_mm(left: Tensor, right: Tensor) -> Tensor:
+    """left @ right in float32. Only a GPU can give that without first rounding it to the factors' dtype."""
+    if left.is_cuda and left.itemsize == 2:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return mm(left, right).float()
+
+
 def float32_bmm(left: Tensor, right: Tensor) -> Tensor:
     """left[i] @ right[i] for each i, without rounding the results to 16 bits."""
     if left.dtype == torch.float32:

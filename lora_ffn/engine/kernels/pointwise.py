@@ -9,6 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lora_ffn.engine.kernels.compiled import compilable
+
+
+@compilable
+def _normalize(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    x_f32 = x.float()
+    inverse = torch.linalg.vector_norm(x_f32, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x_f32 * inverse).mul_(weight).to(dtype), inverse
+
+
+@compilable
+def _normalize_backward(
+    dy: Tensor, kept: Tensor, weight: Tensor, inverse: Tensor, invertible: bool, dtype: torch.dtype
+) -> Tensor:
+    unit, weighted = kept * (weight.reciprocal() if invertible else inverse), dy * weight
+    along = torch.linalg.vecdot(weighted, unit).unsqueeze(-1).div_(-len(weight))
+    return weighted.addcmul_(unit, along).mul_(inverse).to(dtype)
+
 
 class _RmsNorm(torch.autograd.Function):
     """y = weight ⊙ x / sqrt(mean(x²) + eps) in float32, with a frozen weight.
@@ -17,34 +35,33 @@ class _RmsNorm(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, invertible: bool) -> Tensor:
-        x_f32 = x.float()
-        inverse = torch.linalg.vector_norm(x_f32, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        y = (x_f32 * inverse).mul_(weight).to(x.dtype)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, invertible: bool, dtype: torch.dtype) -> Tensor:
+        y, inverse = _normalize(x, weight, eps, dtype)
         ctx.save_for_backward(y if invertible else x, weight, inverse)
-        ctx.invertible = invertible
+        ctx.invertible, ctx.dtype = invertible, x.dtype
         return y
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         kept, weight, inverse = ctx.saved_tensors
-        unit, weighted = kept * (weight.reciprocal() if ctx.invertible else inverse), grads[0] * weight
-        along = torch.linalg.vecdot(weighted, unit).unsqueeze_(-1).div_(-len(weight))
-        return weighted.addcmul_(unit, along).mul_(inverse).to(kept.dtype), None, None, None
+        return _normalize_backward(grads[0], kept, weight, inverse, ctx.invertible, ctx.dtype), None, None, None, None
 
 
-def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, invertible: bool = False) -> Tensor:
-    if x.is_cuda and not offset:  # one fused kernel there, many passes on the CPU
+def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, invertible: bool, dtype: torch.dtype) -> Tensor:
+    if x.is_cuda and not offset and x.dtype == dtype:  # one fused kernel there, many passes on the CPU
         return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-    return _RmsNorm.apply(x, weight.float() + offset, eps, invertible)
+    return _RmsNorm.apply(x.flatten(0, -2), weight.float() + offset, eps, invertible, dtype).view_as(x)
 
 
 def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)), device="cpu")
 
 
-def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
-    """A stand-in for the forward pass of `module`, if that is an RMSNorm scaled by weight or by 1 + weight."""
+def fast_norm(module: Any, dtype: torch.dtype | None = None) -> Callable[[Tensor], Tensor] | None:
+    """A stand-in for the forward pass of `module`, if that is an RMSNorm scaled by weight or by 1 + weight.
+
+    Its output has `dtype`, or else that of its input.
+    """
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     frozen = [name for name, parameter in module.named_parameters() if not parameter.requires_grad]
     if not type(module).__name__.endswith("RMSNorm") or eps is None or frozen != ["weight"] or module.weight.ndim != 1:
@@ -52,14 +69,15 @@ def fast_norm(module: Any) -> Callable[[Tensor], Tensor] | None:
     x, weight = noise(2, len(module.weight)), noise(len(module.weight))
     expected = torch.func.functional_call(module, {"weight": weight}, x)
     for offset in (0, 1):
-        if torch.allclose(_rms_norm(x, weight, offset, eps), expected, atol=1e-5):
+        if torch.allclose(_rms_norm(x, weight, offset, eps, False, x.dtype), expected, atol=1e-5):
             whole = type(module.weight) is nn.Parameter  # a sharded weight cannot be read here
             floor = torch.finfo(module.weight.dtype).tiny ** 0.5  # below it y could underflow
             invertible = whole and bool((module.weight.float() + offset).abs().min() > floor)
-            return lambda x: _rms_norm(x, module.weight, offset, eps, invertible)
+            return lambda x: _rms_norm(x, module.weight, offset, eps, invertible, dtype or x.dtype)
     return None
 
 
+@compilable
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
     y = x * cos
     (x1, x2), (y1, y2), (sin1, sin2) = x.chunk(2, -1), y.chunk(2, -1), sin.chunk(2, -1)
@@ -86,10 +104,12 @@ def fast_rotary(stock: Callable[..., Any]) -> Callable[..., Any] | None:
     """A stand-in for a family's `apply_rotary_pos_emb`, if that rotates the halves of each head."""
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        if kwargs or len(args) != 4 or args[0].shape[-1] != args[2].shape[-1] or args[0].dtype != args[2].dtype:
+        if kwargs or len(args) != 4 or args[0].shape[2:] != args[2].shape[1:] or args[0].dtype != args[2].dtype:
             return stock(*args, **kwargs)
-        query, key, cos, sin = args
-        return tuple(_Rotate.apply(x, cos.unsqueeze(1), sin.unsqueeze(1)) for x in (query, key))
+        rows, _, length, width = args[0].shape
+        cos, sin = (x.expand(rows, length, width).reshape(-1, 1, width) for x in args[2:])
+        turned = (_Rotate.apply(x.transpose(1, 2).flatten(0, 1), cos, sin) for x in args[:2])  # [tokens, heads, width]
+        return tuple(x.unflatten(0, (rows, length)).transpose(1, 2) for x in turned)
 
     sample = noise(1, 2, 3, 8), noise(1, 1, 3, 8), noise(1, 3, 8), noise(1, 3, 8).flip(1)
     try:

@@ -1,0 +1,41 @@
+"""When each of the fast engine's optional parts is worth trying. The probe then decides.
+
+No rule looks at a clock, so the same command makes the same choices, on every rank.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from lora_ffn.engine.fast import FastEngine
+from lora_ffn.model.hardware import int8_pays
+from lora_ffn.model.load import quantization_of
+
+# Tokens times d_ff, summed over the layers, from which compiled kernels save twice what a first compilation takes.
+COMPILED_WORK = {"cpu": 4e10, "cuda": 3e12}
+INT8_TOKENS = 3000  # from which int8 products earn back making the copies and checking them
+INT8_WIDTH = 512  # below this, rounding a product's factors takes as long as it saves
+
+
+def _int8_backward(engine: FastEngine, tokens: int | None) -> bool:
+    wide = len(engine.fused) == len(engine.layout.ffns) and engine.layout.config.hidden_size >= INT8_WIDTH
+    fits = int8_pays(engine.device) and engine.dtype == torch.bfloat16 and not quantization_of(engine.model)
+    return wide and fits and (tokens is None or tokens >= INT8_TOKENS)
+
+
+def _compile(engine: FastEngine, tokens: int | None) -> bool:
+    return (tokens or 0) * sum(ffn.d_ff for ffn, _ in engine.fused) >= COMPILED_WORK.get(
+        engine.device.type, float("inf")
+    )
+
+
+def _cuda_graphs(engine: FastEngine, tokens: int | None) -> bool:
+    return engine.device.type == "cuda" and engine.trees and not engine.sharded and not engine.trace.dropout
+
+
+# By option, in the order in which they are tried.
+SPEEDUPS: dict[str, Callable[[FastEngine, int | None], bool]] = {
+    "int8_backward": _int8_backward,
+    "compile": _compile,
+    "cuda_graphs": _cuda_graphs,
+}
