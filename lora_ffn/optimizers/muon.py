@@ -36,15 +36,14 @@ def polar(rows: Tensor) -> Tensor:
 
     The iteration runs on the small Gram matrices, in one batch: torch's own takes one whole matrix at a time.
     """
-    dtype = rows.dtype
-    rows = rows if rows.is_mps else rows.double()  # a caller may allow TF32 for float32, in which this would explode
-    rows = rows / torch.linalg.vector_norm(rows, dim=(1, 2), keepdim=True).clamp(min=1e-30)
-    gram, identity = rows @ rows.mT, torch.eye(rows.shape[1], dtype=rows.dtype, device=rows.device)
-    product = identity
+    exact = rows if rows.is_mps else rows.double()  # a caller may allow TF32 for float32, in which this would explode
+    gram, identity = exact @ exact.mT, torch.eye(rows.shape[1], dtype=exact.dtype, device=rows.device)
+    trace = (gram * identity).sum((1, 2), keepdim=True).clamp(min=1e-36)
+    product, gram = identity * trace.rsqrt(), gram / trace
     for a, b, c in NEWTON_SCHULZ:
         factor = torch.baddbmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
         product, gram = factor @ product, factor @ gram @ factor
-    return (product @ rows).to(dtype)
+    return torch.bmm(product, exact, out=torch.empty_like(exact)).to(rows.dtype)  # laid out in memory as `rows` is
 
 
 class Muon(torch.optim.AdamW):
@@ -77,7 +76,7 @@ class Muon(torch.optim.AdamW):
         for batch in self.batches:
             whitenings, gains = zip(*(next(measured) for _ in batch), strict=True)
             whitening = Whitening(*map(torch.stack, zip(*whitenings, strict=True)))
-            a, b = torch.stack([pair.a for pair in batch]), torch.stack([pair.b.T for pair in batch])
+            a, b = torch.stack([pair.a for pair in batch]), torch.stack([pair.b for pair in batch])
             start = a.where(b.any(dim=(1, 2), keepdim=True), whitening.weights(a))
             torch._foreach_copy_([pair.a for pair in batch], start.unbind())
             own = whitening._asdict(), {"gain": torch.stack(gains)[:, None, None]}
@@ -94,22 +93,19 @@ class Muon(torch.optim.AdamW):
             if not of_a:
                 raise RuntimeError("Muon needs `calibrate(engine, examples)` before its first step.")
             whitening = Whitening(*(of_a[name] for name in Whitening._fields))
-            da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], [_take(p) for p in a]))))
-            db = polar(_nesterov(of_b["momentum"], [_take(p).T for p in b])).mul_(of_b["gain"]).mT
+            da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], a))))
+            db = polar(_nesterov(of_b["momentum"], b).mT).mT.mul_(of_b["gain"])
             sizes = A_STEP * batch[0].scale * len(a[0]) ** 0.5, B_STEP * len(b[0]) ** 0.5
             for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
                 if group["weight_decay"]:
                     torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(parameters, steps.mul_(-group["lr"] * size).unbind())
+                torch._foreach_add_(parameters, steps.unbind(), alpha=-group["lr"] * size)
         super().step()
 
 
-def _take(parameter: Tensor) -> Tensor:
-    """Its gradient, which AdamW then does not see."""
-    gradient, parameter.grad = parameter.grad, None
-    return torch.zeros_like(parameter) if gradient is None else gradient
-
-
-def _nesterov(momentum: Tensor, gradients: list[Tensor]) -> Tensor:
-    gradient = torch.stack(gradients)
-    return gradient.add_(momentum.mul_(MOMENTUM).add_(gradient), alpha=MOMENTUM)
+def _nesterov(momentum: Tensor, parameters: list[Tensor]) -> Tensor:
+    """Takes their gradients away, so that AdamW passes over them."""
+    gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
+    for parameter in parameters:
+        parameter.grad = None
+    return gradient.add_(torch.add(gradient, momentum, alpha=MOMENTUM, out=momentum), alpha=MOMENTUM)

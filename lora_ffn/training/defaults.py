@@ -21,7 +21,9 @@ def with_defaults(config: TrainConfig, plan: AdapterPlan, rows: int, held_out: i
     lr = MUON_LR * 8 / (plan.scale * plan.rank**0.5) * min(1, SHORT_RUN / steps) ** (1 / 3)
     if all(matrix.experts for matrix in plan.targets):  # they take AdamW
         lr = MOST_ADAMW_LR
-    if config.eval_every is None and held_out >= FEWEST_HELD_OUT:
+    lr /= config.lora_plus  # B's step is already as large as is safe
+    # These evaluations are too few for --patience ever to stop a run, so it still needs its own --eval-every.
+    if config.eval_every is None and held_out >= FEWEST_HELD_OUT and not config.patience:
         evaluations = int(steps / (STEPS_PER_HELD_OUT_BATCH * max(1, held_out / config.batch_size)))
         config = config.replace(eval_every=math.ceil(steps / (evaluations + 1)))
     return config.replace(lr=config.lr or float(f"{lr:.2g}"), schedule=config.schedule or "linear")

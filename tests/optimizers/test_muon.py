@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, LlamaConfig
 
-from lora_ffn import TrainConfig, add_adapters, lora_pairs, open_engine, supervised
+from lora_ffn import LoraFfnError, TrainConfig, add_adapters, lora_pairs, open_engine, supervised
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.optimizers import muon
 from lora_ffn.optimizers.muon import Muon, polar
@@ -176,6 +176,9 @@ def test_the_defaults_follow_the_rows_and_adamw_keeps_its_own(train, tmp_path):
     assert chosen("few", 30, rank=16) == (40, 7e-3, "linear", None)
     assert chosen("more", 320, rank=64) == (54, 1.4e-2, "linear", 18)
     assert chosen("adamw", 320, optimizer="adamw") == (54, 5e-4, "cosine", None)
+    assert chosen("plus", 30, rank=16, lora_plus=10) == (40, 7e-4, "linear", None)
+    with pytest.raises(LoraFfnError, match="needs --eval-every"):
+        chosen("patient", 320, patience=3)
 
 
 def test_the_drift_is_the_divergence_of_stock_peft_from_its_base(train):
