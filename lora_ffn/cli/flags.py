@@ -12,6 +12,7 @@ from pydantic.fields import FieldInfo
 from lora_ffn.config.base import Options, flag
 from lora_ffn.errors import LoraFfnError
 
+_POSITIONAL = ("target", "others")
 _JSON: Any = tyro.constructors.PrimitiveConstructorSpec(
     nargs=1,
     metavar="JSON",
@@ -29,7 +30,7 @@ def _argument(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
     marks: list[Any] = [tyro.conf.arg(name=flag(name)[2:], help=info.description, help_behavior_hint=hint)]
     if any(get_origin(member) is dict for member in (kind, *get_args(kind))):
         marks.append(_JSON)
-    if name == "target":
+    if name in _POSITIONAL:
         marks = [tyro.conf.arg(metavar="RUN", help=info.description, help_behavior_hint=hint), tyro.conf.Positional]
     return name, Annotated[kind | None if default is None else kind, *marks], field(default_factory=lambda: default)
 
@@ -49,7 +50,8 @@ def parse[T: Options](options: type[T], words: Sequence[str], program: str) -> T
     given = {
         name: getattr(values, name)
         for name in options.model_fields
-        if {flag(name), flag(f"no_{name}")} & spelt.keys() or (name == "target" and values.target is not None)
+        if {flag(name), flag(f"no_{name}")} & spelt.keys()
+        or (name in _POSITIONAL and getattr(values, name) not in (None, []))
     }
     for name, value in given.items():
         if isinstance(value, list) and spelt[flag(name)] > 1:  # only the last would count

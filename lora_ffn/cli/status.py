@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
+from rich.text import Text
 
 
 @contextmanager
@@ -12,7 +13,7 @@ def status_line() -> Iterator[Callable[[str], None]]:
     status = Console(stderr=True).status("")
 
     def report(line: str) -> None:
-        status.update(line)
+        status.update(Text(line))
         status.start()
 
     try:

@@ -10,7 +10,7 @@ from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import LoadOptions
 from lora_ffn.config.objective import RewardOptions
 
-MetricName = Literal["loss", "exact_match", "bleu", "chrf", "reward_accuracy"]
+METRICS = ("loss", "exact_match", "field_accuracy", "label_accuracy", "bleu", "chrf", "reward_accuracy")
 
 
 class BaseOptions(Options):
@@ -76,14 +76,19 @@ class ScoreOptions(Options):
 
 
 class EvalConfig(EngineOptions, RewardOptions, ScoreOptions, SourceOptions, TargetOptions):
-    metrics: list[MetricName] = Field(default=["loss"])
-    """What to measure. loss brings perplexity, and on preference rows the rewards. Text metrics generate replies."""
+    others: list[str] = Field(default=[])
+    """More runs or models, each compared with the first on the same rows."""
+    metrics: list[str] | None = None
+    """loss, exact_match, field_accuracy, label_accuracy, bleu, chrf, reward_accuracy or FILE.py:FUNCTION. By default
+    the loss, with the fields of JSON answers or the accuracy of labels."""
+    worst: NonNegativeInt = 3
+    """How many of the worst rows to show."""
     reference: str | None = None
     """The adapter that a preference run started from, if it is no longer where it was in training."""
     base: bool = True
     """Score the base model too, beside a run."""
     predictions: str | None = None
-    """Write the generated replies to this .jsonl or .csv file."""
+    """Write each reply, with its loss and scores, to this .jsonl or .csv file."""
     overwrite: bool = False
     """Replace the --predictions file if it exists."""
 

@@ -5,7 +5,6 @@ from typing import Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from lora_ffn.config.base import Options, flag
-from lora_ffn.config.inference import MetricName
 from lora_ffn.config.strategies import Strategy
 from lora_ffn.config.train import TrainConfig
 
@@ -37,8 +36,8 @@ class GridOptions(Options):
 class ScoringOptions(Options):
     """How trials are measured. A resumed study must keep these."""
 
-    metrics: list[MetricName] = ["loss"]
-    """What to score. The first decides. For preference rows, by default reward_accuracy."""
+    metrics: list[str] = ["loss"]
+    """What to score, as in eval. The first decides. For preference rows, by default reward_accuracy."""
     choose_rows: PositiveInt | None = None
     """Held-out rows that choose the learning rates. By default 1 for every 20 rows trained, from 32 to 256."""
     score_rows: PositiveInt = 512

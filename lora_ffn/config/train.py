@@ -66,8 +66,8 @@ class RunOptions(Options):
     """How many of the newest checkpoints to keep, besides the best."""
     samples: NonNegativeInt = 3
     """Held-out prompts to answer before and after training. 0: none."""
-    sample_tokens: PositiveInt = 48
-    """The longest such answer, in tokens."""
+    sample_tokens: PositiveInt | None = None
+    """The longest such answer, in tokens. By default twice the longest expected one, and at least 256."""
     report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Trackers that receive the settings and each step's figures."""
     shard: bool = False

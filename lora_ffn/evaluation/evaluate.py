@@ -1,148 +1,176 @@
-"""Score a run beside its base, or a model alone."""
+"""Score a run beside its base, a model alone, or several beside each other."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from os import PathLike
+from os.path import expanduser
 from typing import Any
 
 from peft import PeftModel
 
 from lora_ffn.config.inference import EvalConfig
+from lora_ffn.data.chat.format import ChatFormat
+from lora_ffn.data.corpus import Corpus
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.evaluation.metrics import Interval
-from lora_ffn.evaluation.preferences import run_rewards
-from lora_ffn.evaluation.rewards import score_rewards
-from lora_ffn.evaluation.score import (
+from lora_ffn.evaluation.choose import (
     Metric,
-    Scores,
     check_metrics,
-    check_replies,
     check_rewards_alone,
+    fitting_metrics,
     generates,
     requested_metrics,
-    score,
 )
+from lora_ffn.evaluation.pairing import same_rows, unlike_metrics
+from lora_ffn.evaluation.preferences import run_rewards
+from lora_ffn.evaluation.results import Comparison, Evaluation
+from lora_ffn.evaluation.rewards import score_rewards
+from lora_ffn.evaluation.score import score
+from lora_ffn.evaluation.scores import Scores
+from lora_ffn.evaluation.tasks import check_replies
+from lora_ffn.generation.answers import answer_reader
 from lora_ffn.generation.decode import Progress, unreported
 from lora_ffn.loading.arguments import Given, resolve_args
 from lora_ffn.loading.rows import read_rows
 from lora_ffn.loading.target import Loaded, Target, find_target, open_target
 from lora_ffn.outputs.files import check_table, write_table
 from lora_ffn.rewards.find import check_rows, find_rewards
+from lora_ffn.terminal import printable
 
-
-@dataclass(frozen=True)
-class Evaluation:
-    scores: Scores
-    base: Scores | None
-    """The same rows with the adapter off. None for a bare model, or with `base=False`."""
-    left_out: dict[str, int]
-    """The number of rows that could not be scored, by reason."""
-
-    @property
-    def totals(self) -> dict[str, float]:
-        return self.scores.totals
-
-    def changes(self) -> dict[str, tuple[float, Interval | None]]:
-        """Each metric less the base's, with its paired interval."""
-        before, after = self.base.tallies if self.base else {}, self.scores.tallies
-        both = (name for name in before if name in after)
-        return {name: (after[name].value - before[name].value, after[name].gain_over(before[name])) for name in both}
-
-    def summary(self) -> dict[str, Any]:
-        """What `lora-ffn eval --json` prints."""
-        summary = _summary(self.scores) | {"rows": self.scores.rows, "left_out": self.left_out}
-        if self.base:
-            changes = {name: change for name, (change, _) in self.changes().items()}
-            intervals = {name: interval for name, (_, interval) in self.changes().items()}
-            summary |= {"base": _summary(self.base), "change": changes | {"intervals": intervals}}
-        return summary
-
-    def table(self) -> list[dict[str, Any]]:
-        """A row for each distinct prompt."""
-        rows = [
-            {"prompt": p.prompt, "prediction": p.text, "references": p.references, **p.scores, "cut_off": p.cut_off}
-            for p in self.scores.predictions
-        ]
-        for row, base in zip(rows, self.base.predictions if self.base else [], strict=False):
-            row |= {"base_prediction": base.text} | {f"base_{name}": value for name, value in base.scores.items()}
-        return rows
-
-
-def _summary(scores: Scores) -> dict[str, Any]:
-    summary = scores.totals | {"intervals": {name: estimate.interval() for name, estimate in scores.tallies.items()}}
-    if scores.predictions:
-        return summary | {"prompts": len(scores.predictions), "cut_off": sum(p.cut_off for p in scores.predictions)}
-    return summary
+Measure = Callable[[Loaded, Progress, bool], Scores]
+"""The last argument says whether an adapter is on."""
 
 
 def evaluate(
-    target: str | Path | EvalConfig | None = None,
-    *,
+    target: Any = None,
+    *others: str | PathLike[str],
     model: Any = None,
     tokenizer: Any = None,
     data: Any = None,
     metrics: Metric | Sequence[Metric] | None = None,
     progress: Progress = unreported,
     **options: Any,
-) -> Evaluation:
-    """Score a run folder, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
+) -> Evaluation | Comparison:
+    """Score a run, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
 
-    `data` is paths, a `Dataset` or a list of dicts; without it, a run is scored on its held-out rows. `metrics` are
-    names, or functions `(prediction: str, references: list[str]) -> float` whose mean is reported.
+    Several runs, one after another or in a list, give a `Comparison`. `data` is paths or rows, as in `finetune`;
+    without it, a run is scored on its held-out rows. `metrics` are names, or functions
+    `(prediction: str, references: list[str])` that return a number or a dict of them, whose means are reported.
     `reward`, which may hold functions as in `finetune`, takes their place.
     """
-    config, given = resolve_args(EvalConfig, target, options, model, tokenizer, data)
-    named = requested_metrics(config.metrics if metrics is None else metrics, config.extract)
-    check_rewards_alone(config, metrics)
-    if config.predictions and not (generates(named) or config.reward):
-        raise LoraFfnError("The loss alone generates no --predictions. Add exact_match, bleu or chrf to --metrics.")
-
-    found = find_target(config, given.model, tokenizer)
-    if config.predictions:
-        check_table(config.predictions, "--predictions", config, found.record, overwrite=config.overwrite)
-    result = (
-        _by_rewards(found, config, given, progress)
-        if config.reward
-        else _by_metrics(found, config, given, named, progress)
+    if isinstance(target, list | tuple):
+        target, others = next(iter(target), None), (*target[1:], *others)
+    config, given = resolve_args(
+        EvalConfig, target, options | ({"others": others} if others else {}), model, tokenizer, data
     )
+    asked = config.metrics if metrics is None else metrics
+    named = requested_metrics(["loss"] if asked is None else asked, config.extract)
+    check_rewards_alone(config, metrics)
+
+    names = _names(config)
+    configs = [config.replace(target=expanduser(name), others=[]) for name in names] if config.others else [config]
+    targets = [find_target(own, given.model, tokenizer) for own in configs]
+    for own, found in zip(configs, targets, strict=True):
+        if config.predictions:
+            check_table(config.predictions, "--predictions", own, found.record, overwrite=config.overwrite)
+    corpora, left_out = _rows(targets, config, given)
+    if config.reward:
+        measures = _by_rewards(targets, corpora, config, given)
+    else:
+        named = _with_fitting(named, targets[0], corpora[0], config, stated=asked is not None)
+        measures = [_by_metrics(*pair, config, named) for pair in zip(targets, corpora, strict=True)]
+
+    result: Evaluation | Comparison
+    if config.others:
+        runs = {}
+        for name, found, measure in zip(names, targets, measures, strict=True):
+            runs[name] = _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
+        unlike = [unlike_metrics((targets[0], a), (corpora[0], b)) for a, b in zip(targets, corpora, strict=True)]
+        result = Comparison(runs, left_out, dict(zip(names[1:], unlike[1:], strict=True)))
+    else:
+        result = Evaluation(
+            *_scored(targets[0], given, measures[0], progress, base=config.base), left_out, config.worst
+        )
     if config.predictions:
         write_table(config.predictions, result.table(), overwrite=config.overwrite)
     return result
 
 
-def _by_rewards(found: Target, config: EvalConfig, given: Given, progress: Progress) -> Evaluation:
-    rewards = find_rewards(config, given.rewards)
-    corpus, left_out = read_rows(found, config, given.rows, "prompts")
-    check_rows(rewards, corpus)
-    if found.record and not config.max_new_tokens:
-        config = config.replace(max_new_tokens=found.record.settings["max_new_tokens"])
-    with open_target(found, given.model) as loaded:
-        measure = partial(score_rewards, loaded.model, loaded.chat, corpus, rewards, options=config)
-        return Evaluation(measure(progress=progress), _of_base(loaded, config, measure, progress), left_out)
+def _names(config: EvalConfig) -> list[str]:
+    names = [config.target or "", *config.others]
+    if config.others and not config.target:
+        raise LoraFfnError("Name each run or model to compare, as in: lora-ffn eval runs/a runs/b")
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise LoraFfnError(f"{twice[0]} is named twice. Name each run once.")
+    return names
 
 
-def _of_base(loaded: Loaded, config: EvalConfig, measure: Callable[..., Scores], progress: Progress) -> Scores | None:
-    if not (config.base and isinstance(loaded.model, PeftModel)):
-        return None
-    with loaded.base():
-        return measure(progress=lambda line: progress(f"base: {line}"))
+def _rows(targets: list[Target], config: EvalConfig, given: Given) -> tuple[list[Corpus], dict[str, int]]:
+    """Each target's own tokens of the same rows, and the count of those left out by reason."""
+    read = [read_rows(found, config, given.rows, "prompts" if config.reward else None) for found in targets]
+    corpora, left_out = [corpus for corpus, _ in read], dict(read[0][1])
+    if not config.others:
+        return corpora, left_out
+    held_out = not config.data and given.rows is None
+    shared = same_rows(corpora, whole=not held_out and not any(own for _, own in read), held_out=held_out)
+    if lost := len(corpora[0]) - len(shared[0]):
+        left_out["not held out by every run" if held_out else "left out by another run"] = lost
+    return shared, left_out
 
 
-def _by_metrics(
-    found: Target, config: EvalConfig, given: Given, named: dict[str, Metric], progress: Progress
-) -> Evaluation:
-    corpus, left_out = read_rows(found, config, given.rows)
+def _with_fitting(
+    named: dict[str, Metric], found: Target, corpus: Corpus, config: EvalConfig, *, stated: bool
+) -> dict[str, Metric]:
+    """With what the answers call for, which costs nothing more once there are replies. `stated`: by the user."""
+    check_metrics(named, corpus)
+    added = ["loss"] * bool(config.predictions)
+    if not config.extract and (generates(named) or not stated):
+        template = ChatFormat(found.tokenizer, found.format, found.vocabulary).template
+        added += fitting_metrics(corpus, answer_reader(template))
+    if config.predictions and not (stated or generates(added)) and corpus.conversation(0).messages:
+        added.append("chrf")
+    return named | {name: name for name in added if name not in named}
+
+
+def _by_metrics(found: Target, corpus: Corpus, config: EvalConfig, named: dict[str, Metric]) -> Measure:
     check_metrics(named, corpus)
     needed, prefers = "reward_accuracy" in named, corpus.kind in ("pairs", "labelled")
     rewards = run_rewards(found.record, config.reference, needed=needed) if prefers else None
     if generates(named):
         check_replies([corpus.conversation(0)])
+
+    def measure(loaded: Loaded, progress: Progress, adapted: bool) -> Scores:
+        if needed and not isinstance(loaded.model, PeftModel):
+            raise LoraFfnError("reward_accuracy measures an adapter against its reference. Name a run folder.")
+        scored = partial(score, options=config, engine=config, row_losses=bool(config.predictions))
+        return scored(loaded.model, loaded.chat, corpus, named, progress=progress, rewards=rewards if adapted else None)
+
+    return measure
+
+
+def _by_rewards(targets: list[Target], corpora: list[Corpus], config: EvalConfig, given: Given) -> list[Measure]:
+    rewards = find_rewards(config, given.rewards)
+    for corpus in corpora:
+        check_rows(rewards, corpus)
+    limits = (found.record.settings["max_new_tokens"] for found in targets if found.record)
+    options = config.replace(max_new_tokens=config.max_new_tokens or max(filter(None, limits), default=None))
+
+    def measure(corpus: Corpus, loaded: Loaded, progress: Progress, _: bool) -> Scores:
+        return score_rewards(loaded.model, loaded.chat, corpus, rewards, options=options, progress=progress)
+
+    return [partial(measure, corpus) for corpus in corpora]
+
+
+def _scored(
+    found: Target, given: Given, measure: Measure, progress: Progress, *, base: bool
+) -> tuple[Scores, Scores | None]:
+    """The target's scores, and its base's. Its weights are let go on return, before the next target loads."""
     with open_target(found, given.model) as loaded:
-        measure = partial(score, loaded.model, loaded.chat, corpus, list(named.values()), options=config, engine=config)
-        if not isinstance(loaded.model, PeftModel):
-            if needed:
-                raise LoraFfnError("reward_accuracy measures an adapter against its reference. Name a run folder.")
-            rewards = None
-        scores = measure(progress=progress, rewards=rewards)
-        return Evaluation(scores, _of_base(loaded, config, measure, progress), left_out)
+        scores = measure(loaded, progress, adapted := isinstance(loaded.model, PeftModel))
+        if not (base and adapted):
+            return scores, None
+        with loaded.base():
+            return scores, measure(loaded, _prefixed(progress, "base"), False)
+
+
+def _prefixed(progress: Progress, name: str) -> Progress:
+    return lambda line: progress(f"{printable(name)}: {line}")

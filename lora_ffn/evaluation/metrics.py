@@ -1,7 +1,7 @@
 """Metrics as sums over independent units, which gives each a total and a confidence interval."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 
 import numpy as np
@@ -21,9 +21,13 @@ class Estimate:
     values: np.ndarray
     limits: Interval = ANY
     """What the total can be. No interval goes beyond it."""
+    counted: "Estimate | None" = None
+    """The same total on only the units that count towards it, where some do not."""
 
     def interval(self) -> Interval | None:
         """The 95% confidence interval, or None for a single unit."""
+        if self.counted:
+            return self.counted.interval()
         count = len(self.values)
         # A t interval has no width where every answer is right, or every one wrong.
         if self.limits == SHARE and count > 1 and np.allclose(self.values * (1 - self.values), 0):
@@ -33,8 +37,19 @@ class Estimate:
 
     def gain_over(self, other: "Estimate") -> Interval | None:
         """The 95% interval of this total less another's on the same rows, paired."""
+        if len(self.values) != len(other.values):  # one model's template tells prompts apart that the other's does not
+            return None
         span = self.limits[1] - self.limits[0]
         return _t_interval(self.values - other.values, (-span, span))
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What one metric makes of some replies."""
+
+    tallies: dict[str, Estimate]
+    rows: dict[str, list[float | None]]
+    """Figures for each reply. None where one does not apply."""
 
 
 def _t_interval(values: np.ndarray, limits: Interval) -> Interval | None:
@@ -65,12 +80,24 @@ def estimate(
     return Estimate(value, value + (len(sums) - 1) * (without.mean() - without), limits)
 
 
+def mean_where(values: Sequence[float | None], units: Sequence[int], *, limits: Interval = ANY) -> Estimate:
+    """The mean of the values that are not None. All units stay, so that it pairs with another model's."""
+    kept = [((value, 1), unit) for value, unit in zip(values, units, strict=True) if value is not None]
+    counted = estimate([count for count, _ in kept], [unit for _, unit in kept], limits=limits)
+    if len(kept) == len(values):
+        return counted
+    counts = [(value or 0, value is not None) for value in values]
+    whole = estimate(counts, units, lambda sums: _ratio(sums) if sums[1] else counted.value, limits=limits)
+    return replace(whole, counted=counted)
+
+
 def overlap(
     name: str, predictions: Sequence[str], references: Sequence[Sequence[str]], units: Sequence[int]
-) -> Estimate:
-    """Corpus "bleu" or "chrf" with sacrebleu's default settings, from 0 to 100."""
-    metric = BLEU(force=True) if name == "bleu" else CHRF()
+) -> Measured:
+    """Corpus "bleu" or "chrf" with sacrebleu's default settings, from 0 to 100, and each reply's sentence score."""
+    metric, sentence = (BLEU(force=True), BLEU(effective_order=True)) if name == "bleu" else (CHRF(), CHRF())
     counts = metric._extract_corpus_statistics(predictions, list(zip_longest(*references)))
-    return estimate(
+    total = estimate(
         counts, units, lambda sums: metric._compute_score_from_stats(sums.astype(int).tolist()).score, limits=(0, 100)
     )
+    return Measured({name: total}, {name: [sentence._compute_score_from_stats(own).score for own in counts]})

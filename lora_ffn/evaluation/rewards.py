@@ -10,7 +10,8 @@ from lora_ffn.data.conversation import last_text
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.engine.base import Engine
 from lora_ffn.evaluation.metrics import ANY, SHARE, estimate
-from lora_ffn.evaluation.score import Prediction, Scores, drawn_rows
+from lora_ffn.evaluation.score import drawn_rows
+from lora_ffn.evaluation.scores import Prediction, Scores
 from lora_ffn.generation.decode import GREEDY, Progress, finish, requests, unreported
 from lora_ffn.generation.sampler import Sampler
 from lora_ffn.objectives.grpo import MAX_NEW_TOKENS

@@ -9,6 +9,8 @@ from lora_ffn.data.conversation import last_text
 from lora_ffn.data.corpus import Corpus
 from lora_ffn.generation.decode import complete, reply_text, was_cut_off
 
+FEWEST_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -17,18 +19,22 @@ class Answer:
     reply: str
 
 
-def sample_answers(model: nn.Module, chat: ChatFormat, corpus: Corpus, count: int, tokens: int) -> list[Answer]:
+def sample_answers(model: nn.Module, chat: ChatFormat, corpus: Corpus, count: int, tokens: int | None) -> list[Answer]:
     """To the first question of `count` rows, spread out because neighbours often share a label or a prompt."""
     rows = range(0, len(corpus), max(1, len(corpus) // max(1, count)))[:count]
     questions = [question for row in rows for question in _questions(chat, corpus, row)[:1]]
+    expected = [last_text([question.reply]) or str(question.reply.get("tool_calls", "")) for question in questions]
+    if tokens is None:
+        written = (text + (q.reply.get("reasoning_content") or "") for text, q in zip(expected, questions, strict=True))
+        tokens = max([FEWEST_TOKENS, *(2 * len(chat.tokenizer.encode(text)) for text in written)])
     replies = complete(model, [question.prompt_ids for question in questions], chat.stop_ids, max_new_tokens=tokens)
     return [
         Answer(
             last_text(question.history),
-            last_text([question.reply]) or str(question.reply.get("tool_calls", "")),
+            text,
             reply_text(chat.tokenizer, ids) + "…" * was_cut_off(model, question.prompt_ids, ids, tokens),
         )
-        for question, ids in zip(questions, replies, strict=True)
+        for question, text, ids in zip(questions, expected, replies, strict=True)
     ]
 
 

@@ -54,10 +54,16 @@ def find_rewards(options: RewardOptions, functions: Mapping[str, Function]) -> l
     return list(rewards.values())
 
 
-def _module(source: str) -> ModuleType:
+def load_function(spec: str, flag: str) -> Any:
+    """The function that FILE.py:FUNCTION or MODULE:FUNCTION names, as the value of this `flag`."""
+    source, _, name = spec.rpartition(":")
+    return _function(_module(source, flag), source, name, flag)
+
+
+def _module(source: str, flag: str = "--reward") -> ModuleType:
     path = Path(source).expanduser().resolve()
     if source.endswith(".py") and not path.is_file():
-        raise LoraFfnError(f"--reward: there is no file {printable(source)}.")
+        raise LoraFfnError(f"{flag}: there is no file {printable(source)}.")
     try:
         if not source.endswith(".py"):
             return import_module(source)
@@ -72,14 +78,14 @@ def _module(source: str) -> ModuleType:
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         problem = printable(f"{source}{f', line {lines[-1]}' if lines else ''}: {type(error).__name__}: {error}")
-        raise LoraFfnError(f"--reward: cannot load {problem}.") from error
+        raise LoraFfnError(f"{flag}: cannot load {problem}.") from error
 
 
-def _function(module: ModuleType, source: str, name: str) -> Any:
+def _function(module: ModuleType, source: str, name: str, flag: str = "--reward") -> Any:
     if not callable(function := getattr(module, name, None)):
         known = [key for key, value in vars(module).items() if callable(value)]
         raise LoraFfnError(
-            f'--reward: {printable(source)} has no function "{printable(name)}".{did_you_mean(name, known)}'
+            f'{flag}: {printable(source)} has no function "{printable(name)}".{did_you_mean(name, known)}'
         )
     return function
 

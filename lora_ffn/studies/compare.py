@@ -14,14 +14,8 @@ from lora_ffn.config.study import StudyConfig
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.distributed.world import World, join_world
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.evaluation.score import (
-    Metric,
-    check_metrics,
-    check_replies,
-    check_rewards_alone,
-    generates,
-    requested_metrics,
-)
+from lora_ffn.evaluation.choose import Metric, check_metrics, check_rewards_alone, generates, requested_metrics
+from lora_ffn.evaluation.tasks import check_replies
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.rewards.find import find_rewards
 from lora_ffn.studies.folder import STUDY, begin_study, claimed_study, describe, read_study
@@ -79,7 +73,7 @@ def compare(
         record = describe(config, variants, list(named), first_seed, earlier)
         rewards = find_rewards(config, given.rewards) if config.reward else []
         display = Display(quiet or not world.is_main)
-        study = Study(folder, config, first_seed, list(named.values()), rewards)
+        study = Study(folder, config, first_seed, named, rewards)
         progress = Progress(display, study, variants, world.size)
         progress.plan(list(named))
 

@@ -72,6 +72,8 @@ def collect(
     study: Study, variants: list[Variant], lrs: dict[str, float | None], metric: str, in_memory: bool
 ) -> StudyResult:
     results = [_variant_result(study, variant, lrs[variant.name], in_memory) for variant in variants]
+    # Of a function that returns several figures, the first decides.
+    metric = next((name for v in results for name in v.scores if name.partition("/")[0] == metric), metric)
     scores = {v.name: np.array([trial.row_scores[metric] for trial in v.scored]) for v in results if v.scores}
     if not scores:
         raise LoraFfnError("Every variant diverged. Add lower --lrs, with --resume.")

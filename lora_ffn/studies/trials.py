@@ -10,7 +10,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from lora_ffn.config.study import StudyConfig
-from lora_ffn.evaluation.score import Metric
+from lora_ffn.evaluation.choose import Metric
 from lora_ffn.generation.samples import Answer
 from lora_ffn.rewards.reward import Reward
 from lora_ffn.runs.log import Step
@@ -76,7 +76,7 @@ class Study:
     folder: Path
     config: StudyConfig
     first_seed: int
-    metrics: Sequence[Metric]
+    metrics: dict[str, Metric]
     rewards: Sequence[Reward] = ()
     """If there are any, they score the trials."""
 

@@ -137,7 +137,7 @@ class Display:
             self.console.print()
             self.show(
                 {
-                    label.capitalize(): shortened(text, LONGEST_QUOTE)
+                    label.capitalize(): shortened(text, LONGEST_QUOTE) if label == "prompt" else text
                     for label, text in vars(sample).items()
                     if text or label != "expected"
                 }

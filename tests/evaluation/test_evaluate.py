@@ -86,7 +86,7 @@ def test_a_loaded_model_is_left_as_it_was(run, rows):
         ({"metrics": ["blue"]}, 'Did you mean "bleu"'),
         ({"metrics": ["exact_match"], "extract": "("}, "not a regular expression"),
         ({"extract": "a"}, "Add exact_match"),
-        ({"predictions": "p.csv"}, "generates no --predictions"),
+        ({"metrics": ["missing.py:f"]}, "--metrics: there is no file missing.py"),
         ({"metrics": ["bleu"], "predictions": "p.txt"}, ".jsonl or .csv"),
         ({"metrics": ["bleu"], "predictions": "rows.csv"}, "--overwrite"),
         (

@@ -10,34 +10,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lora_ffn import LoraFfnError
-from lora_ffn.config.data import DataOptions
-from lora_ffn.config.inference import ScoreOptions
-from lora_ffn.data.chat.format import ChatFormat
-from lora_ffn.data.prepare import prepare
-from lora_ffn.evaluation import score as scoring
 from lora_ffn.evaluation.metrics import estimate, overlap
 from lora_ffn.generation.answers import written_calls
 from lora_ffn.outputs.spreadsheet import write_csv
-from tests.tiny import tiny_model, tiny_tokenizer
-
-TOKENIZER = tiny_tokenizer()
-
-
-@pytest.fixture
-def scored(monkeypatch):
-    """Scores rows against a model that answers each prompt's text with `answer(prompt)`."""
-
-    def run(rows, answer, metrics=("exact_match",), template=None, **options):
-        def complete(model, prompts, stop_ids, *, max_new_tokens, **_):
-            return [TOKENIZER(answer(TOKENIZER.decode(list(p))))["input_ids"][:max_new_tokens] for p in prompts]
-
-        monkeypatch.setattr(scoring, "complete", complete)
-        settings = DataOptions(eval_fraction=0, chat_template=template)
-        data = prepare(settings, TOKENIZER, context_length=None, rows=rows)
-        chat = ChatFormat(data.tokenizer, data.format)
-        return scoring.score(tiny_model(), chat, data.train, metrics, options=ScoreOptions(**options))
-
-    return run
 
 
 def pairs(*items):
@@ -123,16 +98,29 @@ def test_common_spellings_of_a_call_are_read(text):
     assert written_calls(text) == [("add", {"a": 1, "b": "x"})]
 
 
-def test_a_metric_must_return_a_number(scored):
-    with pytest.raises(LoraFfnError, match="returned None"):
-        scored(pairs(("q", "a")), lambda _: "a", [lambda prediction, references: None])
+@pytest.mark.parametrize(
+    ("metric", "message"),
+    [
+        (lambda prediction, references: None, "returned None"),
+        (lambda prediction, references: {"a": "high"}, "returned {'a': 'high'}"),
+        (lambda prediction, references: {"a": None}, "no figure for any reply"),
+        (lambda prediction, references: 1 / 0, r"reply 'a' to 'q': ZeroDivisionError.*test_score.py, line \d+"),
+        (lambda completions: 1, r"must take \(prediction, references\)"),
+    ],
+)
+def test_a_faulty_metric_is_named(scored, metric, message):
+    with pytest.raises(LoraFfnError, match=message):
+        scored(pairs(("q", "a")), lambda _: "a", [metric])
 
 
 @pytest.mark.parametrize(("name", "stock"), [("bleu", sacrebleu.corpus_bleu), ("chrf", sacrebleu.corpus_chrf)])
 def test_overlap_equals_sacrebleu_with_uneven_references(name, stock):
     texts = ["the cat sat on the mat today", "a dog barks at the moon"]
     first, second = ["the cat sat on a mat", "a dog barks at the sun"], ["a cat sat on the mat today", None]
-    result = overlap(name, texts, [[first[0], second[0]], [first[1]]], [0, 1])
+    measured = overlap(name, texts, [[first[0], second[0]], [first[1]]], [0, 1])
+    sentence = getattr(sacrebleu, f"sentence_{name}")
+    assert measured.rows[name][1] == pytest.approx(sentence(texts[1], [first[1]]).score)
+    result = measured.tallies[name]
     assert result.value == pytest.approx(stock(texts, [first, second]).score)
     assert result.values.mean() == pytest.approx(result.value)
 

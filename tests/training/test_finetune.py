@@ -172,3 +172,10 @@ def test_a_model_loaded_in_4_bits_is_recorded_as_such(tiny_folder, train):
     model = load_model(ModelOptions(model=tiny_folder, quantize="nf4", dtype="float32"))
     result = train(model=model, max_steps=1)
     assert read_run(result.output).settings["quantize"] == "nf4"
+
+
+def test_sample_answers_are_whole(train, capsys):
+    row = {"prompt": "Go", "completion": "ab" * 200}
+    (sample,) = train(data=[row], eval_data=[row], samples=1, max_steps=1, quiet=False).samples
+    assert not sample.after.endswith("…") or len(sample.after) > len(row["completion"])
+    assert row["completion"] in capsys.readouterr().out
