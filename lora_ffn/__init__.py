@@ -20,6 +20,7 @@ _EXPORTS = {
     "load": "loading.target",
     "evaluate": "evaluation.evaluate",
     "generate": "generation.generate",
+    "serve": "serving.serve",
     "merge": "exports.merge",
     "export": "exports.export",
     "compare": "studies.compare",

@@ -36,24 +36,32 @@ def adapter_fingerprint(folder: str) -> str:
     return hashlib.sha256(repr(scale).encode() + save(weights)).hexdigest()[:32]
 
 
-def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> SavedAdapter:
-    """The adapter in `folder`, as it lies on a model with these matrices."""
-    for name in ("adapter_config.json", WEIGHTS):
-        if not Path(folder, name).is_file():
-            raise LoraFfnError(f"{folder} has no {name}. --init-adapter takes a run folder or a saved PEFT adapter.")
+def read_lora(folder: str, model: nn.Module) -> tuple[LoraConfig, dict[str, Tensor]]:
+    """The config and the weights of any LoRA adapter that works on the untouched base, in the names of `model`."""
     config, stored = read_adapter_files(folder)
-    if not isinstance(config, LoraConfig) or config.rank_pattern or config.alpha_pattern:
-        raise LoraFfnError(f"{folder} is not a LoRA adapter with one rank and one alpha, so it cannot be continued.")
+    if not isinstance(config, LoraConfig) or config.peft_type != "LORA":
+        raise LoraFfnError(f"{folder} is not a LoRA adapter, but {config.peft_type.value}. Use it through PEFT.")
+    for setting in ("alora_invocation_tokens", "layer_replication"):
+        if getattr(config, setting, None):
+            raise LoraFfnError(f'The adapter in {folder} sets "{setting}", which only PEFT itself applies.')
     if str(config.init_lora_weights).lower().startswith(_REWRITE_THE_BASE):
         raise LoraFfnError(
             f"The adapter in {folder} was initialised with {config.init_lora_weights}, which rewrites the base "
             "weights, so it does not fit the untouched base. Save it as plain LoRA with PEFT's "
             "path_initial_model_for_weight_conversion."
         )
-
     weights = renamed(stored, model)
-    if weights.keys() != stored.keys():
-        config = retargeted(config, stored, model)
+    return config if weights.keys() == stored.keys() else retargeted(config, stored, model), weights
+
+
+def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> SavedAdapter:
+    """The adapter in `folder`, as it lies on a model with these matrices."""
+    for name in ("adapter_config.json", WEIGHTS):
+        if not Path(folder, name).is_file():
+            raise LoraFfnError(f"{folder} has no {name}. --init-adapter takes a run folder or a saved PEFT adapter.")
+    config, weights = read_lora(folder, model)
+    if config.rank_pattern or config.alpha_pattern:
+        raise LoraFfnError(f"{folder} is not a LoRA adapter with one rank and one alpha, so it cannot be continued.")
     tensors = {key.removeprefix(PEFT_PREFIX): weight for key, weight in weights.items()}
     targets, untrained = [], True
     for matrix in matrices:

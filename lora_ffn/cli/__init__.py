@@ -18,6 +18,7 @@ COMMANDS = {
     "eval": "Score a run or a model on a data set.",
     "generate": "Answer a prompt, or a file of them.",
     "chat": "Talk to a run or a model.",
+    "serve": "Answer OpenAI API requests with one or more runs.",
     "merge": "Write a standalone model with the adapter folded in.",
     "export": "Write the adapter for llama.cpp, or for the hub.",
     "compare": "Measure which strategy your data needs.",

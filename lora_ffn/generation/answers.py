@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -80,10 +80,17 @@ def extracted(text: str, pattern: re.Pattern[str]) -> str | None:
     return next((group for group in matches[-1].groups() if group is not None), matches[-1][0]).strip()
 
 
-def written_calls(text: str) -> list[Call]:
-    """The tool calls in a reply as a chat template spells them."""
+def written_calls(text: str, strings: Container[tuple[str, str]] = ()) -> list[Call]:
+    """The tool calls in a reply as a chat template spells them.
+
+    Tags do not tell 12 from "12", so `strings` names the arguments that are text, each with its function.
+    """
+
+    def argument(name: str, key: str, value: str) -> Any:
+        return value.removeprefix("\n").removesuffix("\n") if (name, key) in strings else _parsed(value.strip())
+
     tagged = [
-        (name, {key: _parsed(value.strip()) for key, value in _TAGGED_ARGUMENT.findall(body)})
+        (name, {key: argument(name, key, value) for key, value in _TAGGED_ARGUMENT.findall(body)})
         for name, body in _TAGGED_CALL.findall(text)
     ]
     return tagged or list(_json_calls(text))

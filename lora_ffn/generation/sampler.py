@@ -32,6 +32,18 @@ SPLIT_TOKENS = 1024  # letting the batch run empty costs about as much as comput
 PASS_TOKENS, FEWEST_PASS_TOKENS = 2048, 64  # of prompts
 _PASS_SCORES = 2**25
 _PREFIX_GAIN = 16  # a prefix that saves fewer tokens is not worth its pass
+_ONLINE_PREFIX_GAIN = 64  # the same, where that is a guess about requests to come
+
+
+class DoesNotFit(LoraFfnError):
+    """One reply ran out of memory by itself. `drop` it, and the others can go on."""
+
+    def __init__(self, completion: Completion) -> None:
+        super().__init__(
+            f"Out of memory in the reply to one prompt of {len(completion.prompt):,} tokens. "
+            "Shorten it, lower --max-new-tokens, or pass --quantize nf4."
+        )
+        self.completion = completion
 
 
 @dataclass(eq=False)
@@ -65,10 +77,19 @@ class Sampler:
     """
 
     def __init__(
-        self, model: nn.Module, stop_ids: Sequence[int], *, rows: int | None = None, engine: Engine | None = None
+        self,
+        model: nn.Module,
+        stop_ids: Sequence[int],
+        *,
+        rows: int | None = None,
+        engine: Engine | None = None,
+        online: bool = False,
     ) -> None:
-        """`rows` is the most that run at once, by default what fits in memory. An `engine` lends its arithmetic."""
-        self.model, self.stop_ids = bare_model(model), list(stop_ids)
+        """`rows` is the most that run at once, by default what fits in memory. An `engine` lends its arithmetic.
+
+        `online` requests come one by one: what two in a row share is kept for the next, and none waits for a prefix.
+        """
+        self.model, self.stop_ids, self.online = bare_model(model), list(stop_ids), online
         self.rows, self.pass_tokens = rows or MAX_ROWS, PASS_TOKENS
         self.memory = None if rows else free_memory(self.model.device) // 3
         self.poll: Callable[[], None] = engine.poll if engine else lambda: None
@@ -96,6 +117,11 @@ class Sampler:
         prompt = completion.prompt
         self.waiting.append(_Row(completion, common_length(self._last, prompt), prompt == self._last))
         self._last = prompt
+
+    def drop(self, completion: Completion) -> None:
+        """Give up a request between steps, whether or not it has begun."""
+        self.waiting = deque(row for row in self.waiting if row.completion is not completion)
+        self.running = [row for row in self.running if row.completion is not completion]
 
     def step(self) -> list[Completion]:
         """One forward pass, or with the stock cache one whole batch. Returns the completions that it finished."""
@@ -135,10 +161,7 @@ class Sampler:
 
     def _use_less_memory(self, rows: int) -> None:
         if rows == 1 and self.pass_tokens <= FEWEST_PASS_TOKENS:
-            raise LoraFfnError(
-                f"Out of memory in the reply to one prompt of {len(self.waiting[0].completion.prompt):,} tokens. "
-                "Shorten it, lower --max-new-tokens, or pass --quantize nf4."
-            )
+            raise DoesNotFit(self.waiting[0].completion)
         self.rows, self.pass_tokens = rows // 2 or self.rows, max(FEWEST_PASS_TOKENS, self.pass_tokens // 2)
         release_cached_memory(self.model.device)
         logging.getLogger(__name__).warning(
@@ -228,10 +251,14 @@ class Sampler:
         others = (row.overlap for row in islice(self.waiting, 1, MAX_ROWS) if not row.repeats)
         lengths = enumerate(accumulate(others, min, initial=len(prompt) - 1))
         gain, length = max((count * (length - have), length) for count, length in lengths)
-        if gain <= (SPLIT_TOKENS if self.running else _PREFIX_GAIN):
+        least = SPLIT_TOKENS if self.running else _PREFIX_GAIN
+        if self.online:
+            overlap, least = self.waiting[0].overlap, _ONLINE_PREFIX_GAIN
+            gain, length = max((gain, length), (overlap - have, overlap))
+        if gain <= least:
             return True
         if any(row.shared > have for row in self.running):
-            return False
+            return self.online
         assert self._cache.prefix
         for start in range(have, length, step := self._budget(length)):
             self._cache.prefix.feed([Span(prompt[start : min(start + step, length)], start)])

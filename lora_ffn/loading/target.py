@@ -10,14 +10,15 @@ import torch
 from peft import PeftModel, get_peft_model_state_dict
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from lora_ffn.adapters.attach import attach, switched
+from lora_ffn.adapters.attach import snapshot, switched
 from lora_ffn.adapters.names import renamed
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.config.inference import BaseOptions, TargetOptions
-from lora_ffn.config.model import AdapterOptions, ModelOptions
+from lora_ffn.config.model import ModelOptions
 from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.loading.adapters import load_adapter, resize_for
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.loading.base import load_base_model
 from lora_ffn.model.identity import check_weights
@@ -140,6 +141,8 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
     else:
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
     structure = empty_model(base) if model is None else model
+    if adapter and model is None:
+        resize_for(structure, read_adapter_files(adapter)[1])
     context = context_length(structure.config)
     named = model is not None or names_base(options)
     tokenizer = tokenizer or load_tokenizer(base)
@@ -182,7 +185,9 @@ def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
         if target.adapter and isinstance(model, PeftModel):
             _check_holds(model, target.adapter)
         elif target.adapter:
-            model = attach(model, AdapterOptions(init_adapter=target.adapter), ExitStack() if own else undo)
+            if not own:
+                undo.callback(snapshot(model))
+            model = load_adapter(model, target.adapter, shared=not own)
         yield Loaded(model, chat, target.record)
 
 

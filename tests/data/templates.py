@@ -8,6 +8,7 @@ from tests.tiny import tiny_tokenizer
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
+REFUSED = ["idefics2", "idefics3", "llava_next", "smolvlm"]  # as docs/data.md lists them
 SPECIAL = re.compile(r"<[|｜][\w▁:/]+[|｜]?>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?(?:INST|TOOL_\w+|AVAILABLE_TOOLS)\]")
 
 

@@ -75,16 +75,20 @@ def test_tokens_follow_the_models_distribution():
     pauses=st.lists(st.integers(0, 2), min_size=8, max_size=8),
     rows=st.integers(1, 5),
     pass_tokens=st.sampled_from([7, 2048]),
+    online=st.booleans(),
 )
-def test_requests_join_a_running_batch_and_get_the_reply_they_would_alone(mistral, prompts, pauses, rows, pass_tokens):
+def test_requests_join_a_running_batch_and_get_the_reply_they_would_alone(
+    mistral, prompts, pauses, rows, pass_tokens, online
+):
     def request(seed, first, count, last):
         return Completion((39, *[first] * count, last), 3 + seed % 3, FREELY if seed % 3 else SamplingOptions(), seed)
 
-    sampler, finished = Sampler(mistral, STOPS, rows=rows), []
+    sampler, finished = Sampler(mistral, STOPS, rows=rows, online=online), []
     sampler.pass_tokens = pass_tokens
     completions = [request(seed, *prompt) for seed, prompt in enumerate(prompts + prompts[-1:])]
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(module, "SPLIT_TOKENS", 8)
+        patch.setattr(module, "_ONLINE_PREFIX_GAIN", 4)
         for completion, pause in zip(completions, [*pauses, 0], strict=False):
             sampler.add(completion)
             finished += [done for _ in range(pause) if sampler.busy for done in sampler.step()]
@@ -163,3 +167,28 @@ def test_no_pass_reads_a_value_back_from_the_device(monkeypatch):
     prefix.feed([Span(SYSTEM, 0)])
     cache.feed([Span([7], 30, 30), Span([7, 8, 9], 20, 20)])
     assert cache.feed([Span([7], 23, 20)] * 3, [1, 1, 1]).shape == (3, 264)
+
+
+def test_a_dropped_request_leaves_the_others_as_they_were(mistral):
+    sampler = Sampler(mistral, [], rows=3)
+    completions = [Completion((*SYSTEM, 80 + seed), 5, FREELY, seed) for seed in range(5)]
+    for completion in completions:
+        sampler.add(completion)
+    sampler.step()
+    sampler.drop(running := completions.pop(0))
+    sampler.drop(waiting := completions.pop(2))
+    while sampler.busy:
+        sampler.step()
+    assert (len(running.tokens), waiting.tokens) == (1, [])
+    assert_stock_logprobs(mistral, completions)
+
+
+def test_online_a_system_prompt_is_kept_for_requests_that_come_one_by_one():
+    model, system = tiny_model(), tuple(range(40, 140))
+    shapes, sampler = watch(model), Sampler(model, [], online=True)
+    completions = [Completion((*system, 200 + seed, 9), 1, FREELY, seed) for seed in range(4)]
+    for completion in completions:
+        sampler.add(completion)
+        assert sampler.step() == [completion]
+    assert [shape.numel() for shape in shapes] == [102, 100, 2, 2, 2]
+    assert_stock_logprobs(model, completions)

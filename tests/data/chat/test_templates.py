@@ -11,9 +11,8 @@ from lora_ffn.data.conversation import Conversation
 from lora_ffn.data.example import Example
 from lora_ffn.errors import LoraFfnError
 from tests.data.support import assistant, learned_runs, system, user
-from tests.data.templates import NAMES, source, tokenizer_for
+from tests.data.templates import NAMES, REFUSED, source, tokenizer_for
 
-REFUSED = ["idefics2", "idefics3", "llava_next", "smolvlm"]  # as docs/data.md lists them
 CHAT = [user("Say: one"), assistant("one"), user("Say: two"), assistant("two")]
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer", "description": "x"}}, "required": ["a"]}
 TOOLS = [{"type": "function", "function": {"name": "add", "description": "Adds.", "parameters": PARAMETERS}}]

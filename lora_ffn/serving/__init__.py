@@ -1,0 +1,1 @@
+"""`serve`: the OpenAI API over the sampler."""
