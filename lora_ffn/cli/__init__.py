@@ -20,7 +20,7 @@ COMMANDS = {
     "chat": "Talk to a run or a model.",
     "serve": "Answer OpenAI API requests with one or more runs.",
     "merge": "Write a standalone model with the adapter folded in.",
-    "export": "Write the adapter for llama.cpp, or for the hub.",
+    "export": "Write a run for llama.cpp and Ollama, or for the hub.",
     "compare": "Measure which strategy your data needs.",
     "inspect": "Show what each layer's feed-forward block does on your data.",
 }

@@ -11,6 +11,11 @@ from lora_ffn.config.model import LoadOptions
 from lora_ffn.config.objective import RewardOptions
 
 METRICS = ("loss", "exact_match", "field_accuracy", "label_accuracy", "bleu", "chrf", "reward_accuracy")
+# llama.cpp's types that need no importance matrix, from the largest to the smallest.
+GgufType = Literal[
+    "f32", "bf16", "f16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "iq4_xs", "q3_k_m", "q2_k"
+]
+LLAMA_CPP_VARIABLE = "LLAMA_CPP_SOURCE"
 
 
 class BaseOptions(Options):
@@ -95,7 +100,7 @@ class EvalConfig(EngineOptions, RewardOptions, ScoreOptions, SourceOptions, Targ
 
 class MergeConfig(BaseOptions):
     target: str
-    """The run folder."""
+    """The run folder, or any PEFT LoRA folder."""
     output: str
     """A new or empty folder for the merged model."""
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
@@ -106,8 +111,12 @@ class MergeConfig(BaseOptions):
 
 class ExportConfig(BaseOptions):
     target: str
-    """The run folder."""
+    """The run folder, or any PEFT LoRA folder."""
     gguf: str | None = None
-    """Write the adapter to this new file, for llama.cpp. Ollama takes no adapters: use merge."""
+    """Write this new GGUF file: the adapter alone, for llama.cpp's --lora, or with --quantize the whole model."""
+    quantize: GgufType | None = None
+    """Merge, and store the weights in this type of llama.cpp's. Also writes a Modelfile for Ollama."""
+    llama_cpp: str | None = None
+    """A clone of llama.cpp, for its converter. By default $LLAMA_CPP_SOURCE, or the converter on PATH."""
     output: str | None = None
     """Write the adapter to this new or empty folder, ready for `hf upload`."""

@@ -1,79 +1,71 @@
-"""An adapter as a GGUF file, which llama.cpp applies to a base GGUF."""
+"""Find and run llama.cpp's own converter and quantiser."""
 
-from contextlib import closing
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
-import gguf
-from gguf import MODEL_ARCH
-from torch import Tensor
-
-from lora_ffn.config.model import ModelOptions
+from lora_ffn.config.inference import LLAMA_CPP_VARIABLE
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.exports.checkpoint import adapter_layers
-from lora_ffn.terminal import quote
 
-# Families whose matrices llama.cpp's converter stores as they are, but for the order of the rows of q and k.
-ARCHITECTURES = {
-    "llama": MODEL_ARCH.LLAMA,
-    "mistral": MODEL_ARCH.LLAMA,
-    "granite": MODEL_ARCH.GRANITE,
-    "smollm3": MODEL_ARCH.SMOLLM3,
-    "qwen2": MODEL_ARCH.QWEN2,
-    "qwen3": MODEL_ARCH.QWEN3,
-    "gemma": MODEL_ARCH.GEMMA,
-    "gemma2": MODEL_ARCH.GEMMA2,
-    "gemma3": MODEL_ARCH.GEMMA3,
-    "gemma3_text": MODEL_ARCH.GEMMA3,
-    "phi3": MODEL_ARCH.PHI3,
-    "glm4": MODEL_ARCH.GLM4,
-    "olmo2": MODEL_ARCH.OLMO2,
-    "cohere": MODEL_ARCH.COMMAND_R,
-    "lfm2": MODEL_ARCH.LFM2,
-    "gpt2": MODEL_ARCH.GPT2,
-}
-_INTERLEAVED = (MODEL_ARCH.LLAMA, MODEL_ARCH.GRANITE, MODEL_ARCH.SMOLLM3)
+CONVERTER, QUANTIZER = "convert_hf_to_gguf.py", "llama-quantize"
+CONVERTER_TYPES = ("f32", "f16", "bf16", "q8_0")  # these need no quantiser
+_LAST_LINES = 6  # of a failed program's output
 
 
-def write_gguf(run: str, base: ModelOptions, path: Path) -> None:
-    model, layers = adapter_layers(run, base)
-    config = model.config.get_text_config()
-    architecture = ARCHITECTURES.get(model.config.model_type)
-    if architecture is None:
-        raise _refusal(run, f'"{model.config.model_type}" is not among the families that it is written for')
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    heads = {"q_proj": config.num_attention_heads, "k_proj": getattr(config, "num_key_value_heads", None)}
+@dataclass(frozen=True)
+class LlamaCpp:
+    converter: Path
+    quantizer: str | None
 
-    writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[architecture])
-    writer.add_type(gguf.GGUFType.ADAPTER)
-    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
-    first = next(iter(layers.values()))
-    # llama.cpp scales by alpha / rank, so this alpha carries rsLoRA's scale too.
-    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, first.scaling["default"] * first.r["default"])
-    for parameter, layer in layers.items():
-        if layer.use_dora["default"]:
-            raise _refusal(run, "the format has no place for DoRA's magnitudes")
-        name = names.get_name(parameter.replace("language_model.", ""), try_suffixes=(".weight",))
-        if name is None:
-            raise _refusal(run, f"llama.cpp has no name for {parameter}")
-        a, b = (factor["default"].weight.detach().float() for factor in (layer.lora_A, layer.lora_B))
-        if architecture in _INTERLEAVED and (count := heads.get(parameter.split(".")[-2])):
-            b = _interleave(b, count)
-        writer.add_tensor(f"{name}.lora_a", a.numpy())
-        writer.add_tensor(f"{name}.lora_b", b.numpy())
+    def convert(self, folder: Path, path: Path, *flags: str) -> None:
+        _run(CONVERTER, sys.executable, self.converter, folder, "--outfile", path, *flags)
 
-    with closing(writer):
-        writer.write_header_to_file(path)
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
+    def quantize(self, source: Path, path: Path, kind: str) -> None:
+        assert self.quantizer
+        _run(QUANTIZER, self.quantizer, source, path, kind.upper())
 
 
-def _interleave(rows: Tensor, heads: int) -> Tensor:
-    """transformers' RoPE pairs row i of a head with row i + size/2; llama.cpp's pairs neighbours."""
-    return rows.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+def find_llama_cpp(source: str | None, kind: str) -> LlamaCpp:
+    """The programs that write a file of this type, or one error that says how to get all that is missing."""
+    source, missing = source or os.environ.get(LLAMA_CPP_VARIABLE), []
+    folder = Path(source).expanduser().absolute() if source else None
+    converter = folder / CONVERTER if folder else Path(shutil.which(CONVERTER) or "")
+    if not converter.is_file():
+        missing.append(
+            f"{CONVERTER}{f', which is not in {source}' if source else ''}. Run `git clone --depth 1 "
+            "https://github.com/ggml-org/llama.cpp` and pass that folder as --llama-cpp. It needs no build."
+        )
+    if not find_spec("sentencepiece"):
+        missing.append("sentencepiece, which the converter imports. Run `pip install sentencepiece`.")
+    quantizer = (folder and shutil.which(QUANTIZER, path=folder / "build/bin")) or shutil.which(QUANTIZER)
+    if not quantizer and kind not in CONVERTER_TYPES:
+        missing.append(
+            f"{QUANTIZER}, on PATH. Run `conda install -c conda-forge llama.cpp` or `brew install llama.cpp`. "
+            "--quantize q8_0 does without it."
+        )
+    if missing:
+        raise LoraFfnError("\n- ".join([f"--quantize {kind} needs:", *missing]))
+    return LlamaCpp(converter, quantizer)
 
 
-def _refusal(run: str, reason: str) -> LoraFfnError:
-    return LoraFfnError(
-        f"Cannot write a GGUF adapter: {reason}. Run `lora-ffn merge {quote(run)} --output FOLDER` and "
-        "convert that folder with llama.cpp's convert_hf_to_gguf.py."
+def _run(name: str, *command: str | Path) -> None:
+    done = subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        env=os.environ | {"HF_HUB_OFFLINE": "1"},  # for some families the converter would trust code from the hub
     )
+    if done.returncode:
+        # The indented lines are a traceback's.
+        lines = [line[:300] for line in done.stdout.splitlines() if line.strip() and not line.startswith("  ")]
+        ending = "\n".join(lines[-_LAST_LINES:])
+        raise LoraFfnError(
+            f"llama.cpp's {name} failed with status {done.returncode}. A newer llama.cpp may help. It said:\n{ending}"
+        )

@@ -6,7 +6,7 @@ import math
 import shutil
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,6 @@ import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, rename_source_key, revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
@@ -23,13 +22,16 @@ from transformers.dynamic_module_utils import custom_object_save
 from lora_ffn.config.inference import MergeConfig
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.exports.checkpoint import adapter_layers, base_file, fetch_checkpoint
+from lora_ffn.exports.changes import adapter_changes
+from lora_ffn.exports.checkpoint import base_file, fetch_checkpoint
+from lora_ffn.loading.adapters import resize_for
 from lora_ffn.loading.arguments import resolve_args
-from lora_ffn.loading.target import FORMAT_FILE, check_base, find_run, names_base, run_tokenizer
+from lora_ffn.loading.target import FORMAT_FILE, adapter_tokenizer, check_base, find_adapter, names_base, stop_ids
 from lora_ffn.model.files import Checkpoint
 from lora_ffn.model.identity import check_weights, start_of
-from lora_ffn.model.load import float32_modules
+from lora_ffn.model.load import empty_model, float32_modules, load_config
 from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
+from lora_ffn.runs.integrity import read_adapter_files
 from lora_ffn.runs.record import RunRecord
 from lora_ffn.storage import check_empty, check_writable, new_folder, write_json
 
@@ -54,34 +56,43 @@ class Merged:
 
 
 def merge(run: str | Path | MergeConfig, output: str | Path | None = None, **options: Any) -> Merged:
-    """Write a run as a standalone transformers folder. `options` are the fields of `MergeConfig`."""
+    """Write a run or a PEFT adapter as a standalone transformers folder. `options` are the fields of `MergeConfig`."""
     config, _ = resolve_args(MergeConfig, run, options | ({} if output is None else {"output": output}))
     check_empty(destination := Path(config.output))
     check_writable(destination)
-    record, base = find_run(config.target, config)
+    record, base = find_adapter(config.target, config)
     check_base(base, config.target)
-    weights = _Weights(config.target, base)
-    check_weights(config.target, record, weights.model, base, names_base(config), weights.first_values())
-    tokenizer = run_tokenizer(config.target, base)
-
-    name = record.settings["dtype"] if config.dtype == "auto" else config.dtype
-    if config.dtype == "auto" and (name not in ("bfloat16", "float16") or not weights.error_in(name) <= MAX_ERROR):
-        name = "float32"
     with new_folder(destination, last="config.json") as folder:
-        size = _write_shards(weights, getattr(torch, name), folder)
-        error = weights.error_in(Checkpoint(folder.glob("*.safetensors")))
-        if not math.isfinite(error):
-            raise LoraFfnError(f"The merged weights are not finite in {name}. Check the run, or pass --dtype float32.")
-        _write_settings(folder, base, weights.model, record, tokenizer, name)
-    if record.settings.get("quantize"):
+        write_settings(config.target, record, base, folder)
+        merged = write_weights(config.target, record, base, folder, names_base(config), config.dtype)
+    return replace(merged, output=destination)
+
+
+def write_weights(
+    adapter: str, record: RunRecord | None, base: ModelOptions, folder: Path, base_named: bool, dtype: str = "auto"
+) -> Merged:
+    """Into a folder that has its settings, whose config.json is brought into line."""
+    weights = _Weights(adapter, base)
+    if record:
+        check_weights(adapter, record, weights.model, base, base_named, weights.first_values())
+    if dtype == "auto":
+        dtype = record.settings["dtype"] if record else str(load_config(base).dtype).removeprefix("torch.")
+        if dtype not in ("bfloat16", "float16") or not weights.error_in(dtype) <= MAX_ERROR:
+            dtype = "float32"
+    size = _write_shards(weights, getattr(torch, dtype), folder)
+    error = weights.error_in(Checkpoint(folder.glob("*.safetensors")))
+    if not math.isfinite(error):
+        raise LoraFfnError(f"The merged weights are not finite in {dtype}. Check the run, or pass --dtype float32.")
+    _describe_weights(folder / "config.json", weights, dtype)
+    if record and record.settings.get("quantize"):
         log.warning(
             "The run was trained on quantised weights and merged into the unquantised ones. Score it with eval."
         )
     if error > MAX_ERROR:
         log.warning(
-            "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", name, 100 * error
+            "Rounding to %s changed the adapter's update by %.0f%%. --dtype float32 keeps it.", dtype, 100 * error
         )
-    return Merged(destination, name, len(weights.adapted), error, size)
+    return Merged(folder, dtype, len(weights.adapted) + len(weights.replaced), error, size)
 
 
 def stored_first_values(run: str, base: ModelOptions) -> dict[str, Tensor] | None:
@@ -96,7 +107,7 @@ class _Weights:
     """The base's tensors under the checkpoint's own names, which may differ from the model's."""
 
     def __init__(self, run: str, base: ModelOptions) -> None:
-        self.model, self.layers = adapter_layers(run, base)
+        self.model = empty_model(base)
         if getattr(self.model.config, "quantization_config", None):
             raise LoraFfnError(
                 f"{base.model} is stored quantised, which would round the update away. "
@@ -107,18 +118,30 @@ class _Weights:
         self.renamings = [step for step in transforms if not isinstance(step, WeightConverter)]
         converters = [step for step in transforms if isinstance(step, WeightConverter)]
         state = self.model.state_dict()
-        self.adapted: dict[str, tuple[str, bool]] = {}  # key -> its parameter, and whether it is only a piece of that
-        self.whole: dict[str, str] = {}  # parameter -> the key that holds it as it is
+        places: dict[str, tuple[str, bool]] = {}  # key -> its parameter, and whether it is only a piece of that
         for key in self.checkpoint.files:
             name, pattern = rename_source_key(key, self.renamings, converters, self.model.base_model_prefix, state)
-            if name not in state and key in state:
-                name, pattern = key, None
-            if pattern is None:
-                self.whole[name] = key
-            if name in self.layers:
-                self.adapted[key] = name, pattern is not None
+            places[key] = (key, False) if name not in state and key in state else (name, pattern is not None)
+        self.whole = {name: key for key, (name, in_pieces) in places.items() if not in_pieces}
+        """The key that holds a parameter as it is."""
+        changes = adapter_changes(run, base, self._stored)
+        self.layers, self.untied = changes.layers, changes.untied
+        self.adapted = {key: place for key, place in places.items() if place[0] in self.layers}
         if missing := self.layers.keys() - {name for name, _ in self.adapted.values()}:
             raise self._unsupported(min(missing))
+        self.replaced = {
+            self.whole.get(name, name): (name, value)
+            for name, value in changes.values.items()
+            if self.untied or (name in self.whole and not torch.equal(value, self._stored(name).float()))
+        }
+
+    def _stored(self, name: str) -> Tensor:
+        """A checkpoint holds tied weights under only one of their names."""
+        state = self.model.state_dict(keep_vars=True)
+        for twin in (name, *(other for other, value in state.items() if value is state[name])):
+            if twin in self.whole:
+                return self.checkpoint[self.whole[twin]]
+        raise self._unsupported(name)
 
     def first_values(self) -> dict[str, Tensor] | None:
         """Those of every parameter, or None if the model puts some together from pieces."""
@@ -129,6 +152,9 @@ class _Weights:
 
     def changed(self) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each adapted key, with W and W + ΔW in float32."""
+        for key, (name, value) in self.replaced.items():
+            weight = self._stored(name).float()[: len(value)]
+            yield key, torch.cat([weight, value[len(weight) :]]), value
         parameter = self.adapted.__getitem__
         for (name, in_pieces), keys in groupby(sorted(self.adapted, key=parameter), parameter):
             layer, pieces = self.layers[name], {}
@@ -144,9 +170,18 @@ class _Weights:
                     raise self._unsupported(name)
                 yield key, weight, weight + like if in_pieces else _merged(layer, weight.clone())
 
+    def _unchanged(self) -> list[str]:
+        return [key for key in self.checkpoint.files if key not in self.adapted and key not in self.replaced]
+
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        yield from ((key, self.checkpoint[key].clone()) for key in self.checkpoint.files if key not in self.adapted)
+        yield from ((key, self.checkpoint[key].clone()) for key in self._unchanged())
         yield from ((key, merged) for key, _, merged in self.changed())
+
+    def counts(self) -> dict[str, int]:
+        """The number of values in each of `tensors`, in their order."""
+        shapes = self.checkpoint.shapes | {key: value.shape for key, (_, value) in self.replaced.items()}
+        order = [*self._unchanged(), *self.replaced, *sorted(self.adapted, key=self.adapted.__getitem__)]
+        return {key: shapes[key].numel() for key in order}
 
     def error_in(self, saved: str | Checkpoint) -> float:
         """The update's relative error in a merged checkpoint, or after rounding to the named dtype."""
@@ -182,12 +217,11 @@ def _merged(layer: Any, weight: Tensor) -> Tensor:
 
 
 def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
-    order = sorted(weights.checkpoint.files, key=lambda key: weights.adapted.get(key, ()))  # that of `tensors`
-    sizes = {key: weights.checkpoint.shapes[key].numel() * dtype.itemsize for key in order}
+    sizes = {key: count * dtype.itemsize for key, count in weights.counts().items()}
     expected = sum(sizes.values())
     if expected > (free := shutil.disk_usage(folder).free):
         raise LoraFfnError(
-            f"The merged model takes {expected / 1e9:.1f} GB, and the disk of --output has {free / 1e9:.1f} GB free."
+            f"The merged model takes {expected / 1e9:.1f} GB, and the output's disk has {free / 1e9:.1f} GB free."
         )
     limit = min(max(expected // _SHARDS, _SHARD_BYTES[0]), _SHARD_BYTES[1])
     keep_float32 = float32_modules(weights.model, strict=True)
@@ -208,26 +242,45 @@ def _write_shards(weights: _Weights, dtype: torch.dtype, folder: Path) -> int:
     return total
 
 
-def _write_settings(
-    folder: Path, base: ModelOptions, model: PreTrainedModel, record: RunRecord, tokenizer: Any, dtype: str
-) -> None:
+def write_settings(adapter: str, record: RunRecord | None, base: ModelOptions, folder: Path) -> None:
+    """All of a merged folder but its weights."""
     for name in _COPIED:
         if path := base_file(base, name):
             shutil.copyfile(path, folder / name)
-    if model.is_custom_code():
-        custom_object_save(model, folder)
-    write_json(folder / FORMAT_FILE, record.format)
+    if record:
+        write_json(folder / FORMAT_FILE, record.format)
     for name in TOKENIZER_FILES:
         base_file(base, name)  # downloads those that loading the tokenizer does not need
-    write_tokenizer(folder, tokenizer, record.stop_ids, base.model, base.revision)
+    tokenizer = adapter_tokenizer(adapter, base)
+    write_tokenizer(folder, tokenizer, stop_ids(record, tokenizer), base.model, base.revision)
 
     # The base's own file, so that its RoPE settings stay in the form that other programs already read.
     source = base_file(base, "config.json")
     assert source is not None
     config = json.loads(source.read_bytes())
     config.pop("_name_or_path", None)
-    config["dtype"] = dtype
+    model = empty_model(base)
+    if model.is_custom_code():
+        custom_object_save(model, folder)
+    else:
+        config.pop("auto_map", None)  # code that the folder neither has nor needs
+    resize_for(model, read_adapter_files(adapter)[1])
+    for section in _text_sections(config):
+        if "vocab_size" in section:
+            section["vocab_size"] = model.config.get_text_config().vocab_size
+    write_json(folder / "config.json", config)
+
+
+def _text_sections(config: dict[str, Any]) -> list[dict[str, Any]]:
+    return [config, config.get("text_config") or {}]
+
+
+def _describe_weights(path: Path, weights: _Weights, dtype: str) -> None:
+    config = json.loads(path.read_bytes()) | {"dtype": dtype}
     for section in (config, *config.values()):
         if isinstance(section, dict):
             section.update(dict.fromkeys(section.keys() & {"dtype", "torch_dtype"}, dtype))
-    write_json(folder / "config.json", config)
+    if weights.untied:
+        for section in _text_sections(config):
+            section["tie_word_embeddings"] = False
+    write_json(path, config)

@@ -18,7 +18,8 @@ from lora_ffn.runs.record import WEIGHTS
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")
 
 
-def _bare_name(key: str) -> str:
+def bare_name(key: str) -> str:
+    """A key of PEFT's without the wrappers that it puts around a module."""
     return ".".join(part for part in key.removeprefix(PEFT_PREFIX).split(".") if part not in _WRAPPERS)
 
 
@@ -27,7 +28,7 @@ def resize_for(model: Any, weights: Mapping[str, Tensor]) -> None:
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {f"{name}.weight" for name, module in model.named_modules() if module in ends}
     shape = ends[0].weight.shape
-    saved = next((weight.shape for key, weight in weights.items() if _bare_name(key) in names), shape)
+    saved = next((weight.shape for key, weight in weights.items() if bare_name(key) in names), shape)
     if saved[0] != shape[0] and saved[1:] == shape[1:]:
         model.resize_token_embeddings(saved[0], mean_resizing=False)
 
@@ -35,6 +36,8 @@ def resize_for(model: Any, weights: Mapping[str, Tensor]) -> None:
 def load_adapter(model: Any, folder: str, name: str = "default", *, shared: bool = False) -> PeftModel:
     """Add the adapter to a bare model or a `PeftModel`. It may not overwrite the weights of a `shared` base."""
     config, weights = read_lora(folder, bare_model(model))
+    # With resized embeddings, PEFT saves those that were trained whole a second time, under a name that it never reads.
+    weights = {key: weight for key, weight in weights.items() if ".modules_to_save." not in key}
     config.base_model_name_or_path = config.revision = None
     config.lora_dropout, config.inference_mode, config.init_lora_weights = 0.0, False, True
     if not shared:
@@ -52,9 +55,9 @@ def load_adapter(model: Any, folder: str, name: str = "default", *, shared: bool
     except (ValueError, RuntimeError, KeyError) as error:
         raise _misfit(folder, " ".join(str(error).split())[:300].rstrip(".")) from None
     if report.unexpected_keys:
-        raise _misfit(folder, f"the model has no place for {_bare_name(report.unexpected_keys[0])}")
+        raise _misfit(folder, f"the model has no place for {bare_name(report.unexpected_keys[0])}")
     if missing := [key for key in report.missing_keys if ".lora_" in key and name in key.split(".")]:
-        raise _misfit(folder, f"{WEIGHTS} lacks {_bare_name(missing[0])}")
+        raise _misfit(folder, f"{WEIGHTS} lacks {bare_name(missing[0])}")
     return model.eval()
 
 
@@ -64,7 +67,7 @@ def _check_leaves_base(model: PeftModel, weights: Mapping[str, Tensor], folder: 
     for key in sorted(weights.keys() & held.keys()):
         if not torch.equal(held[key], weights[key].to(held[key])):
             raise LoraFfnError(
-                f"The adapter in {folder} replaces the base's {_bare_name(key)}, so it needs a base of its own. "
+                f"The adapter in {folder} replaces the base's {bare_name(key)}, so it needs a base of its own. "
                 "Use it alone, by the name of its folder."
             )
 

@@ -25,7 +25,7 @@ from lora_ffn.model.identity import check_weights
 from lora_ffn.model.load import check_one_device, context_length, empty_model, load_config, load_tokenizer
 from lora_ffn.model.tokens import has_vocabulary, vocabulary_of
 from lora_ffn.runs.integrity import check_run_files, read_adapter_files
-from lora_ffn.runs.record import WEIGHTS, RunRecord, is_run, read_run
+from lora_ffn.runs.record import RECORD, WEIGHTS, RunRecord, is_run, read_run
 from lora_ffn.storage import parse_json, reading
 
 FORMAT_FILE = "prompt_format.json"  # in a merged folder: the run's FormatOptions
@@ -76,8 +76,21 @@ class Loaded:
         return switched(self.model, None)
 
 
-def find_run(folder: str, options: BaseOptions) -> tuple[RunRecord, ModelOptions]:
-    """The record of a run that has an adapter, and where its base is."""
+def is_adapter(folder: str) -> bool:
+    """A run, or any folder that PEFT saved."""
+    return is_run(folder) or Path(folder, "adapter_config.json").is_file()
+
+
+def find_adapter(folder: str, options: BaseOptions) -> tuple[RunRecord | None, ModelOptions]:
+    """The record of the adapter's run, if it is one of ours, and where its base is."""
+    if not is_adapter(folder):
+        raise LoraFfnError(
+            f"{folder} is not a run folder or a PEFT adapter: it has no {RECORD} and no adapter_config.json. "
+            "Name the --output of a training run."
+        )
+    if not is_run(folder):
+        saved = read_adapter_files(folder)[0]
+        return None, _base(options, saved.base_model_name_or_path or "", saved.revision)
     record = read_run(folder)
     if not (record.results or Path(folder, WEIGHTS).is_file() or Path(folder, "adapter_config.json").is_file()):
         raise LoraFfnError(
@@ -112,25 +125,21 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
     if isinstance(model, Loaded):
         tokenizer, record, remembered = tokenizer or model.tokenizer, model.record, model.chat.options.model_dump()
         model = model.model
-    if name and is_run(name):
-        record, base = find_run(name, options)
-        adapter, remembered = name, record.format
-        if "quantize" not in options.model_fields_set:
-            base = base.replace(quantize=record.settings.get("quantize"))
+    if name and (is_run(name) or (model is None and is_adapter(name))):
+        adapter, (record, base) = name, find_adapter(name, options)
+        if record:
+            remembered, tokenizer = record.format, None
+            if "quantize" not in options.model_fields_set:
+                base = base.replace(quantize=record.settings.get("quantize"))
         if model is None:
             check_base(base, name)
-        tokenizer = run_tokenizer(name, base)
+        tokenizer = tokenizer or adapter_tokenizer(name, base)
     elif model is not None:
         if name:
             raise LoraFfnError(f"{name} is not a run folder, and a loaded model was passed too. Pass one of them.")
         if tokenizer is None:
             raise LoraFfnError("A loaded model needs its tokenizer: pass tokenizer=.")
         base = ModelOptions()
-    elif name and Path(name, "adapter_config.json").is_file():
-        adapter, (saved, _) = name, read_adapter_files(name)
-        base = _base(options, saved.base_model_name_or_path or "", saved.revision)
-        if tokenizer is None and Path(name, "tokenizer_config.json").is_file():
-            tokenizer = run_tokenizer(name, base)
     elif name and options.model:
         raise LoraFfnError(f"--model names the base of a run, and {name} is not a run folder. Pass one of them.")
     elif name := name or options.model:
@@ -151,8 +160,10 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
     )
 
 
-def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
-    """The tokenizer that was saved with a run, which holds the template that it was trained with."""
+def adapter_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
+    """The tokenizer saved with an adapter, which holds the template that it was trained with, or the base's."""
+    if not Path(folder, "tokenizer_config.json").is_file():
+        return load_tokenizer(base)
     try:
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=base.trust_remote_code)
         if not has_vocabulary(tokenizer):
@@ -163,6 +174,10 @@ def run_tokenizer(folder: str, base: ModelOptions) -> PreTrainedTokenizerBase:
             f"If one is damaged or missing, restore it from a checkpoint. ({' '.join(str(error).split())})"
         ) from None
     return tokenizer
+
+
+def stop_ids(record: RunRecord | None, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    return record.stop_ids if record else ChatFormat(tokenizer).stop_ids
 
 
 def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions:

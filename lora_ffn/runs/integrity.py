@@ -5,6 +5,7 @@ import re
 import zlib
 from pathlib import Path
 
+import torch
 from jinja2 import Environment
 from peft import PeftConfig
 from safetensors.torch import load, save
@@ -40,15 +41,20 @@ def _crc(content: bytes) -> str:
     return f"{zlib.crc32(memoryview(content)[_header_end(content) :]):08x}"
 
 
+def _checked_tensors(path: Path) -> dict[str, Tensor]:
+    content = path.read_bytes()
+    tensors = load(content)
+    stored = json.loads(content[8 : _header_end(content)]).get("__metadata__", {}).get("crc32")
+    if stored and stored != _crc(content):
+        raise ValueError("its weights do not match their checksum")
+    return tensors
+
+
 def read_adapter_files(folder: str | Path) -> tuple[PeftConfig, dict[str, Tensor]]:
     """The config and the weights of any saved adapter."""
-    path = Path(folder, WEIGHTS)
+    path = next(filter(Path.exists, (Path(folder, WEIGHTS), Path(folder, "adapter_model.bin"))), Path(folder, WEIGHTS))
     with reading(path):
-        content = path.read_bytes()
-        tensors = load(content)
-        stored = json.loads(content[8 : _header_end(content)]).get("__metadata__", {}).get("crc32")
-        if stored and stored != _crc(content):
-            raise ValueError("its weights do not match their checksum")
+        tensors = _checked_tensors(path) if path.name == WEIGHTS else torch.load(path, "cpu", weights_only=True)
         if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
             raise ValueError("its weights are missing or not finite")
     with reading(path := Path(folder, "adapter_config.json")):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from lora_ffn import LoraFfnError
 from lora_ffn.cli import main
 from lora_ffn.exports.export import export
-from lora_ffn.exports.llama_cpp import ARCHITECTURES
+from lora_ffn.exports.gguf_adapter import ARCHITECTURES
 from lora_ffn.generation.generate import generate
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
@@ -49,13 +49,13 @@ def test_a_family_is_written_whole_or_refused(family, make_run, tmp_path):
         export(run, gguf=tmp_path / "a.gguf")
         assert len(updates(tmp_path / "a.gguf")) == sum("lora_B" in name for name, _ in tuned.named_parameters())
     else:
-        with pytest.raises(LoraFfnError, match="lora-ffn merge"):
+        with pytest.raises(LoraFfnError, match="--quantize"):
             export(run, gguf=tmp_path / "a.gguf")
 
 
 def test_dora_is_refused_and_leaves_no_file(make_run, tmp_path):
     run, _ = make_run(tiny_model(), dora=True)
-    with pytest.raises(LoraFfnError, match=r"DoRA.*lora-ffn merge"):
+    with pytest.raises(LoraFfnError, match=r"DoRA.*--quantize"):
         export(run, gguf=tmp_path / "a.gguf")
     assert not (tmp_path / "a.gguf").exists()
 

@@ -15,7 +15,7 @@ from lora_ffn.config.model import ModelOptions
 from lora_ffn.data.read.demo import demo_rows
 from lora_ffn.exports.checkpoint import base_file
 from lora_ffn.exports.export import export
-from lora_ffn.exports.llama_cpp import ARCHITECTURES
+from lora_ffn.exports.gguf_adapter import ARCHITECTURES
 from lora_ffn.exports.merge import merge
 from lora_ffn.generation.generate import generate
 from lora_ffn.loading.target import load
