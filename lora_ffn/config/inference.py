@@ -15,6 +15,7 @@ METRICS = ("loss", "exact_match", "field_accuracy", "label_accuracy", "bleu", "c
 GgufType = Literal[
     "f32", "bf16", "f16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q4_k_m", "q4_k_s", "q4_0", "iq4_xs", "q3_k_m", "q2_k"
 ]
+ENDPOINT_KEY_VARIABLE = "LORA_FFN_ENDPOINT_KEY"
 LLAMA_CPP_VARIABLE = "LLAMA_CPP_SOURCE"
 
 
@@ -83,6 +84,10 @@ class ScoreOptions(Options):
 class EvalConfig(EngineOptions, RewardOptions, ScoreOptions, SourceOptions, TargetOptions):
     others: list[str] = Field(default=[])
     """More runs or models, each compared with the first on the same rows."""
+    endpoint: str | None = None
+    """The base URL of an OpenAI-compatible server to score, alone or beside the runs. Key: $LORA_FFN_ENDPOINT_KEY."""
+    endpoint_model: str | None = None
+    """The model to ask there. By default the only one that it lists."""
     metrics: list[str] | None = None
     """loss, exact_match, field_accuracy, label_accuracy, bleu, chrf, reward_accuracy or FILE.py:FUNCTION. By default
     the loss, with the fields of JSON answers or the accuracy of labels."""

@@ -80,5 +80,7 @@ def check_rewards_alone(options: EvalConfig | StudyConfig, metrics: Any) -> None
     """`metrics` are a caller's."""
     if options.reward and (metrics is not None or "metrics" in options.model_fields_set or options.extract):
         raise LoraFfnError("--reward takes the place of --metrics and --extract. Add exact_match to --reward instead.")
+    if options.reward and getattr(options, "endpoint", None):
+        raise LoraFfnError("--reward cannot score an --endpoint. Use --metrics, which takes FILE.py:FUNCTION too.")
     if options.reward_weights and not options.reward:
         raise LoraFfnError("--reward-weights needs --reward.")

@@ -20,6 +20,7 @@ from lora_ffn.evaluation.choose import (
     generates,
     requested_metrics,
 )
+from lora_ffn.evaluation.endpoint import changed_replies, score_endpoint, unknown_target
 from lora_ffn.evaluation.pairing import same_rows, unlike_metrics
 from lora_ffn.evaluation.preferences import run_rewards
 from lora_ffn.evaluation.results import Comparison, Evaluation
@@ -52,7 +53,7 @@ def evaluate(
 ) -> Evaluation | Comparison:
     """Score a run, a named model, or a loaded `model`. `options` are the fields of `EvalConfig`.
 
-    Several runs, one after another or in a list, give a `Comparison`. `data` is paths or rows, as in `finetune`;
+    Several runs, or a run and an `endpoint`, give a `Comparison`. `data` is paths or rows, as in `finetune`;
     without it, a run is scored on its held-out rows. `metrics` are names, or functions
     `(prediction: str, references: list[str])` that return a number or a dict of them, whose means are reported.
     `reward`, which may hold functions as in `finetune`, takes their place.
@@ -68,7 +69,10 @@ def evaluate(
 
     names = _names(config)
     configs = [config.replace(target=expanduser(name), others=[]) for name in names] if config.others else [config]
-    targets = [find_target(own, given.model, tokenizer) for own in configs]
+    if config.endpoint_model and not config.endpoint:
+        raise LoraFfnError("--endpoint-model needs --endpoint.")
+    alone = config.endpoint and not (config.target or config.model) and given.model is None
+    targets = [unknown_target(own) if alone else find_target(own, given.model, tokenizer) for own in configs]
     for own, found in zip(configs, targets, strict=True):
         if config.predictions:
             check_table(config.predictions, "--predictions", own, found.record, overwrite=config.overwrite)
@@ -80,12 +84,17 @@ def evaluate(
         measures = [_by_metrics(*pair, config, named) for pair in zip(targets, corpora, strict=True)]
 
     result: Evaluation | Comparison
-    if config.others:
+    remote = dict([score_endpoint(targets[0], corpora[0], named, config, progress)] if config.endpoint else [])
+    if alone:
+        result = Evaluation(next(iter(remote.values())), None, left_out, config.worst)
+    elif config.others or remote:
         runs = {}
         for name, found, measure in zip(names, targets, measures, strict=True):
             runs[name] = _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
         unlike = [unlike_metrics((targets[0], a), (corpora[0], b)) for a, b in zip(targets, corpora, strict=True)]
-        result = Comparison(runs, left_out, dict(zip(names[1:], unlike[1:], strict=True)))
+        changed = {name: changed_replies(targets[0], runs[names[0]], scores) for name, scores in remote.items()}
+        reasons = dict(zip(names[1:], unlike[1:], strict=True)) | {name: {} for name in remote}
+        result = Comparison(runs | remote, left_out, reasons, changed)
     else:
         result = Evaluation(
             *_scored(targets[0], given, measures[0], progress, base=config.base), left_out, config.worst
@@ -96,7 +105,7 @@ def evaluate(
 
 
 def _names(config: EvalConfig) -> list[str]:
-    names = [config.target or "", *config.others]
+    names = [config.target or config.model or "model", *config.others]
     if config.others and not config.target:
         raise LoraFfnError("Name each run or model to compare, as in: lora-ffn eval runs/a runs/b")
     if twice := [name for name in names if names.count(name) > 1]:
@@ -126,7 +135,7 @@ def _with_fitting(
     if not config.extract and (generates(named) or not stated):
         template = ChatFormat(found.tokenizer, found.format, found.vocabulary).template
         added += fitting_metrics(corpus, answer_reader(template))
-    if config.predictions and not (stated or generates(added)) and corpus.conversation(0).messages:
+    if (config.predictions or config.endpoint) and not (stated or generates(added)) and corpus.conversation(0).messages:
         added.append("chrf")
     return named | {name: name for name in added if name not in named}
 

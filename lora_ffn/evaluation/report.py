@@ -33,7 +33,11 @@ def evaluation_text(scores: Scores, base: Scores | None, left_out: dict[str, int
 
 
 def comparison_text(
-    runs: dict[str, Scores], changes: dict[str, Changes], unlike: dict[str, dict[str, str]], left_out: dict[str, int]
+    runs: dict[str, Scores],
+    changes: dict[str, Changes],
+    unlike: dict[str, dict[str, str]],
+    left_out: dict[str, int],
+    changed: dict[str, int],
 ) -> str:
     ends = Counter(PurePath(name).name for name in runs)
     titles = {name: printable(end if (end := PurePath(name).name) and ends[end] == 1 else name) for name in runs}
@@ -42,6 +46,8 @@ def comparison_text(
         columns.append((titles[name], _column(scores)))
         if name in changes:
             columns.append(("change", _change_column(scores, changes[name])))
+            if name in changed:
+                verdicts.append(f"{titles[name]} changes {changed[name]:,} of {len(scores.predictions):,} replies.")
             verdicts.append(_verdict(titles[name], first, changes[name]))
             for reason in dict.fromkeys(unlike[name].values()):
                 verdicts.append(f"{titles[name]} and {first} {reason}.")

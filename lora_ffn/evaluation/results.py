@@ -1,6 +1,6 @@
 """What `evaluate` hands back: one model beside its base, or several beside the first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from lora_ffn.evaluation.report import comparison_text, evaluation_text
@@ -46,6 +46,8 @@ class Comparison:
     left_out: dict[str, int]
     unlike: dict[str, dict[str, str]]
     """For each run but the first: the metrics that mean something else there, each with the reason."""
+    changed_replies: dict[str, int] = field(default_factory=dict)
+    """For an endpoint: how many of its answers are not the first run's."""
 
     @property
     def totals(self) -> dict[str, dict[str, float]]:
@@ -61,6 +63,7 @@ class Comparison:
         return {
             "runs": {name: scores.summary() for name, scores in self.runs.items()},
             "changes": {name: _listed(changes) for name, changes in self.changes().items()},
+            **({"changed_replies": self.changed_replies} if self.changed_replies else {}),
             "rows": next(iter(self.runs.values())).rows,
             "left_out": self.left_out,
         }
@@ -70,7 +73,7 @@ class Comparison:
         return _side_by_side({f"{name}:": scores for name, scores in self.runs.items()})
 
     def __repr__(self) -> str:
-        return comparison_text(self.runs, self.changes(), self.unlike, self.left_out)
+        return comparison_text(self.runs, self.changes(), self.unlike, self.left_out, self.changed_replies)
 
 
 def _listed(changes: Changes) -> dict[str, Any]:
