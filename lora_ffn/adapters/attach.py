@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from lora_ffn.adapters.names import short_names
 from lora_ffn.adapters.plan import AdapterPlan, plan_adapters
+from lora_ffn.adapters.token_rows import grow, token_indices, trained_rows, with_gaps
 from lora_ffn.config.model import AdapterOptions
 from lora_ffn.config.strategies import Strategy
 from lora_ffn.errors import LoraFfnError
@@ -21,28 +22,31 @@ from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
 from lora_ffn.model.matrices import Matrix
 
 
-def add_adapters(model: PreTrainedModel, strategy: Strategy = "gate_up", **options: Any) -> PeftModel:
+def add_adapters(
+    model: PreTrainedModel, strategy: Strategy = "gate_up", *, tokens: Sequence[int] = (), **options: Any
+) -> PeftModel:
     """Adapt `model` in place and return an ordinary `PeftModel`, for any trainer.
 
     `options` are the fields of `AdapterOptions`: rank, alpha, budget, attention, layers, dropout, rslora, dora and
-    init_adapter. The adapters are float32, initialised from torch's global generator.
+    init_adapter. The adapters are float32, initialised from torch's global generator. `tokens` are ids whose rows of
+    the embedding and the head are trained too.
     """
     settings = AdapterOptions(strategy=strategy, **options)
     with ExitStack() as undo:
-        peft_model = attach(model, settings, undo)
+        peft_model = attach(model, settings, undo, tokens)
         undo.pop_all()
     check_init_adapter(settings.init_adapter, model)
     return peft_model
 
 
 @contextmanager
-def adapted(model: PreTrainedModel, options: AdapterOptions) -> Iterator[PeftModel]:
+def adapted(model: PreTrainedModel, options: AdapterOptions, tokens: Sequence[int] = ()) -> Iterator[PeftModel]:
     """Adapt `model` for the length of a `with` block, then leave it exactly as it was found."""
     with ExitStack() as undo:
-        yield attach(model, options, undo)
+        yield attach(model, options, undo, tokens)
 
 
-def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> PeftModel:
+def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack, tokens: Sequence[int] = ()) -> PeftModel:
     """Adapt `model` in place. Closing `undo` puts it back."""
     if any(isinstance(module, LoraLayer) for module in model.modules()):
         raise LoraFfnError(
@@ -50,6 +54,13 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
             "To train a saved adapter further, pass init_adapter."
         )
     plan = plan_adapters(model, options)
+    tokens = with_gaps(model, [*tokens, *plan.tokens])
+    if plan.saved and (missing := set(tokens) - set(plan.tokens)):
+        raise LoraFfnError(
+            f"The adapter in {options.init_adapter} has no row for token {min(missing)}, which must be trained, and "
+            "cannot gain one. Merge it, and train on the merged folder."
+        )
+    grow(model, tokens, undo)
     undo.callback(snapshot(model))
     keep_trainable(model)
     training = model.training
@@ -60,10 +71,12 @@ def attach(model: PreTrainedModel, options: AdapterOptions, undo: ExitStack) -> 
         config.init_lora_weights = True  # the saved weights replace whatever is drawn
     else:
         config = _fresh_config(model, plan, options)
+        config.trainable_token_indices = token_indices(model, tokens) if tokens else None
     with without_unused_bitsandbytes():
         peft_model = get_peft_model(model, config)
 
     created = sum(parameter.numel() for parameter in peft_model.parameters() if parameter.requires_grad)
+    created -= sum(rows.numel() for rows in trained_rows(peft_model))
     if created != plan.stored and options.init_adapter:
         raise LoraFfnError(
             f"The adapter in {options.init_adapter} does not fit this model: it holds {plan.stored:,} parameters, and "

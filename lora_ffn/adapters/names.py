@@ -19,7 +19,9 @@ from lora_ffn.model.files import local_folder
 from lora_ffn.model.layout import bare_model, decoder_layers
 
 PEFT_PREFIX = "base_model.model."
+ROWS = ".token_adapter.trainable_tokens_delta"  # the end of the key of an adapter's token rows
 _TEXT_PART = re.compile(r"\b(?:language|text)_model\.")
+_BESIDE_LAYERS = re.compile(rf"({re.escape(PEFT_PREFIX)})?(.+)(\.\w+{re.escape(ROWS)})")
 _IN_LAYER = re.compile(rf"({re.escape(PEFT_PREFIX)})?(.+?)(\.\d+\..+)")
 
 
@@ -45,9 +47,10 @@ def renamed(weights: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor
 
 
 def _renamed(key: str, layers: str) -> str:
-    parts = _IN_LAYER.fullmatch(key)
-    if parts and _TEXT_PART.sub("", parts[2]) == _TEXT_PART.sub("", layers):
-        return f"{parts[1] or ''}{layers}{parts[3]}"
+    for pattern, place in ((_IN_LAYER, layers), (_BESIDE_LAYERS, layers.rpartition(".")[0])):
+        parts = pattern.fullmatch(key)
+        if parts and _TEXT_PART.sub("", f"{parts[2]}.") == _TEXT_PART.sub("", f"{place}."):
+            return f"{parts[1] or ''}{place}{parts[3]}"
     return key
 
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from lora_ffn.adapters import formulas
 from lora_ffn.adapters.saved import SavedAdapter, read_adapter
+from lora_ffn.adapters.token_rows import tokens_of
 from lora_ffn.config.base import flag
 from lora_ffn.config.model import AdapterOptions
 from lora_ffn.errors import LoraFfnError
@@ -30,6 +31,11 @@ class AdapterPlan:
     activation: str
     saved: SavedAdapter | None = field(default=None, repr=False, compare=False)
     """The adapter to start from."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those that have rows in the adapter to start from."""
+        return tokens_of(self.saved.config) if self.saved else []
 
     @property
     def matrices(self) -> list[str]:

@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from peft import LoraConfig
 from safetensors.torch import save
 from torch import Tensor, nn
 
-from lora_ffn.adapters.names import PEFT_PREFIX, renamed, retargeted
+from lora_ffn.adapters.names import PEFT_PREFIX, ROWS, renamed, retargeted
+from lora_ffn.adapters.token_rows import tokens_of
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.matrices import Matrix
 from lora_ffn.runs.integrity import read_adapter_files
@@ -54,7 +56,7 @@ def read_lora(folder: str, model: nn.Module) -> tuple[LoraConfig, dict[str, Tens
     return config if weights.keys() == stored.keys() else retargeted(config, stored, model), weights
 
 
-def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> SavedAdapter:
+def read_adapter(folder: str, model: Any, matrices: Sequence[Matrix]) -> SavedAdapter:
     """The adapter in `folder`, as it lies on a model with these matrices."""
     for name in ("adapter_config.json", WEIGHTS):
         if not Path(folder, name).is_file():
@@ -63,6 +65,8 @@ def read_adapter(folder: str, model: nn.Module, matrices: Sequence[Matrix]) -> S
     if config.rank_pattern or config.alpha_pattern:
         raise LoraFfnError(f"{folder} is not a LoRA adapter with one rank and one alpha, so it cannot be continued.")
     tensors = {key.removeprefix(PEFT_PREFIX): weight for key, weight in weights.items()}
+    rows = len(tokens_of(config)), model.get_input_embeddings().weight.shape[1]
+    tensors = {key: weight for key, weight in tensors.items() if not (key.endswith(ROWS) and weight.shape == rows)}
     targets, untrained = [], True
     for matrix in matrices:
         rank = config.r * matrix.copies

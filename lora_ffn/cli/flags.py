@@ -10,6 +10,7 @@ import tyro
 from pydantic.fields import FieldInfo
 
 from lora_ffn.config.base import Options, flag
+from lora_ffn.config.peers import our_option
 from lora_ffn.errors import LoraFfnError
 
 _POSITIONAL = ("target", "others")
@@ -37,6 +38,9 @@ def _argument(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
 
 def parse[T: Options](options: type[T], words: Sequence[str], program: str) -> T:
     """Options from the flags that were given, over those in the `--config` file."""
+    for name in (word[2:].partition("=")[0] for word in words if word.startswith("--")):
+        if name.replace("-", "_") not in options.model_fields and (peer := our_option(name, options.model_fields)):
+            raise LoraFfnError(f"There is no option --{name}. Here it is {flag(peer[0])}.{peer[1]}")
     config = FieldInfo(annotation=str, default=None, description="A YAML file of these options. Flags override it.")
     fields = [_argument(name, info) for name, info in {"config": config, **options.model_fields}.items()]
     values: Any = tyro.cli(

@@ -8,6 +8,7 @@ from typing import Any, Self, get_args, get_origin
 import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from lora_ffn.config.peers import our_option
 from lora_ffn.errors import LoraFfnError, did_you_mean
 
 
@@ -60,7 +61,9 @@ class Options(BaseModel):
             problem = error.errors()[0]
             name = str(next(iter(problem["loc"]), ""))
             if problem["type"] == "extra_forbidden":
-                message = f'There is no option "{name}".{did_you_mean(name, type(self).model_fields)}'
+                peer = our_option(name, fields := type(self).model_fields)
+                hint = f' Here it is "{peer[0]}".{peer[1]}' if peer else did_you_mean(name, fields)
+                message = f'There is no option "{name}".{hint}'
             elif problem["type"] == "missing":
                 message = f"{flag(name)} is required."
             elif not name:  # a rule over several options

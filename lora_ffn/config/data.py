@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveInt
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from lora_ffn.config.base import Options
 
@@ -61,6 +61,10 @@ class SourceOptions(Options):
 
 
 class DataOptions(FormatOptions, SourceOptions):
+    data_weights: list[PositiveFloat] = Field(default=[])
+    """Each --data source's share of the rows trained on: 3 1. Each then has its own held-out loss."""
+    train_tokens: list[str] = Field(default=[])
+    """Train these tokens' rows of the embedding and the head too. Any that the tokenizer lacks is added to it."""
     eval_data: list[str] = Field(default=[])
     """Held-out rows. By default they are drawn from --data."""
     eval_split: str | None = None

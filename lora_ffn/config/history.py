@@ -27,6 +27,7 @@ OLDEST: dict[str, Any] = {
     **{"objective": "sft", "beta": None, "sft_weight": None, "simpo_gamma": None, "bad_weight": None},
     **{"chosen_column": None, "rejected_column": None, "label_column": None},
     **{"reward": None, "reward_weights": None, "generations": None, "temperature": None, "grpo_loss": None},
+    **{"train_tokens": [], "data_weights": []},
     # Studies alone have these.
     **{"strategies": ["full", "gate_up", "minimal"], "ranks": [], "equal": "rank", "variants": {}, "lrs": []},
     **{"seeds": [], "metrics": ["loss"], "choose_rows": None, "score_rows": 512, "extract": None},

@@ -33,7 +33,7 @@ NOTES = {
     "which is learned as the template writes it",
 }
 
-_Batch = list[tuple[str, Conversation, list[Draft]]]
+_Batch = list[tuple[int, str, Conversation, list[Draft]]]  # each row with its source's index and its place
 
 
 def count_rows(count: int) -> str:
@@ -49,6 +49,8 @@ class Summary:
     notices: list[str]
     system: str | None
     """The system prompt that every chat has in its own row."""
+    source_rows: list[int]
+    """How many rows each source gave."""
 
 
 @dataclass
@@ -115,17 +117,21 @@ def build_corpus(
     """Write the corpus and its `Summary`."""
     issues = RowIssues()
     systems: set[str | None] = set()
+    source_rows = [0] * len(sources)
     with CorpusWriter(folder) as writer:
         for batch, encoded in _tokenized(_batches(sources, chat, kind, issues, limit), chat):
-            for (place, conversation, _), examples in zip(batch, encoded, strict=True):
+            for (source, place, conversation, _), examples in zip(batch, encoded, strict=True):
                 with issues.row(place):
+                    before = writer.rows
                     _add(writer, conversation, examples, chat, limit)
+                    source_rows[source] += writer.rows - before
                     if conversation.messages and len(systems) < 2:
                         first = conversation.messages[0]
                         systems.add(first["content"] if first["role"] == "system" else None)
     issues.check(sources, usable=bool(writer.rows), skip_invalid=skip_invalid)
     left_out = {reason: count for reason, count in issues.counts.items() if reason not in NOTES}
-    summary = Summary(left_out, sorted(issues.unused), issues.notices(), systems.pop() if len(systems) == 1 else None)
+    system = systems.pop() if len(systems) == 1 else None
+    summary = Summary(left_out, sorted(issues.unused), issues.notices(), system, source_rows)
     (folder / SUMMARY).write_text(json.dumps(asdict(summary)))
 
 
@@ -134,13 +140,14 @@ def _batches(
 ) -> Iterator[_Batch]:
     batch: _Batch = []
     size = 0
-    for place, conversation in issues.read(sources, chat.options, READERS[kind]):
+    rows = ((i, *row) for i, source in enumerate(sources) for row in issues.read([source], chat.options, READERS[kind]))
+    for source, place, conversation in rows:
         with issues.row(place):
             drafts, notes = _drafts(conversation, chat, kind, limit)
             text = "".join(map("".join, drafts))
             for note in dict.fromkeys(["special"] * (BREAK in text) + ["returns"] * ("\r" in text) + notes):
                 issues.add(note, place)
-            batch.append((place, conversation, drafts))
+            batch.append((source, place, conversation, drafts))
             size += len(conversation.example.input_ids if conversation.example else text)
         if size >= BATCH_CHARACTERS:
             yield batch
@@ -166,7 +173,7 @@ def _drafts(row: Conversation, chat: ChatFormat, kind: RowKind, limit: int | Non
 def _tokenized(batches: Iterator[_Batch], chat: ChatFormat) -> Iterator[tuple[_Batch, list[list[Parts]]]]:
     """The tokenizer works on one batch, outside the interpreter lock, while the next is rendered."""
     with ThreadPoolExecutor(1) as pool:
-        started = ((batch, pool.submit(chat.tokenize, [row[1:] for row in batch])) for batch in batches)
+        started = ((batch, pool.submit(chat.tokenize, [row[2:] for row in batch])) for batch in batches)
         for (batch, encoded), _ in pairwise(chain(started, [([], Future())])):
             yield batch, encoded.result()
 

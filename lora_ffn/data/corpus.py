@@ -77,16 +77,19 @@ class Corpus:
     A pair has the chosen example and then the rejected one. A prompt has one example, with no labels.
     """
 
-    def __init__(self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object, kind: RowKind) -> None:
-        self._arrays, self._owner, self.kind = arrays, owner, kind
+    def __init__(
+        self, arrays: dict[str, np.ndarray], indices: np.ndarray, owner: object, kind: RowKind, ends: Sequence[int] = ()
+    ) -> None:
+        """`ends` say where each source's rows end, if sources are told apart."""
+        self._arrays, self._owner, self.kind, self._ends = arrays, owner, kind, ends
         self.indices = indices
         """Each row's position among all the rows that were prepared."""
 
     @classmethod
-    def open(cls, folder: Path, owner: object = None, kind: RowKind = "replies") -> Self:
+    def open(cls, folder: Path, owner: object = None, kind: RowKind = "replies", ends: Sequence[int] = ()) -> Self:
         """`owner` is kept alive with the corpus and its views."""
         arrays = {name: np.asarray(np.memmap(folder / name, dtype, mode="r")) for name, dtype in FILES.items()}
-        return cls(arrays, np.arange(len(arrays["rows"])), owner, kind)
+        return cls(arrays, np.arange(len(arrays["rows"])), owner, kind, ends)
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -155,7 +158,13 @@ class Corpus:
         return int(np.isin(self.groups, other.groups).sum())
 
     def select(self, indices: Sequence[int] | np.ndarray) -> "Corpus":
-        return Corpus(self._arrays, self.indices[np.asarray(indices, dtype=np.int64)], self._owner, self.kind)
+        chosen = self.indices[np.asarray(indices, dtype=np.int64)]
+        return Corpus(self._arrays, chosen, self._owner, self.kind, self._ends)
+
+    def by_source(self) -> dict[int, np.ndarray]:
+        """The rows of each source that has any, by its number from 1. Empty unless sources are told apart."""
+        numbers = np.searchsorted(self._ends, self.indices, side="right") + 1
+        return {int(number): np.flatnonzero(numbers == number) for number in np.unique(numbers) if self._ends}
 
     def split(self, fraction: float, seed: int, max_rows: int | None = None) -> tuple["Corpus", "Corpus"]:
         """The rest, and about `fraction` of the rows drawn at random, with no prompt on both sides.

@@ -27,6 +27,7 @@ from lora_ffn.engine.kernels.frozen import is_frozen_linear
 from lora_ffn.engine.kernels.head import Labels, label_logprobs
 from lora_ffn.engine.kernels.pointwise import fast_norm, fast_rotary
 from lora_ffn.engine.kernels.projection import Projection, project, recomputed
+from lora_ffn.engine.kernels.token_rows import TokenRows, embed, frozen_part
 from lora_ffn.engine.padding import padded_batches, padded_rows
 from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.engine.trace import Trace
@@ -58,6 +59,8 @@ def fast_patches(model: Any, layout: Layout, trees: bool) -> Iterator[Patch]:
             yield module, "forward", partial(recomputed, module)
         elif norm := fast_norm(module):
             yield module, "forward", norm
+    if (embedding := model.get_input_embeddings()) is not frozen_part(embedding):
+        yield embedding, "forward", partial(embed, embedding)
     for source in {sys.modules[type(module).__module__] for module in modules}:
         stock = getattr(source, "apply_rotary_pos_emb", None)
         if stock and (rotary := fast_rotary(stock)):
@@ -77,7 +80,7 @@ class FastEngine(Engine):
         self.trace, self.trees = trace, trees
         self.rope_length = fixed_rope_length(self.layout.config)
         self.head = model.get_output_embeddings()
-        if not is_frozen_linear(self.head):
+        if not is_frozen_linear(frozen_part(self.head)):
             raise NotImplementedError("an output head that is not a frozen matrix")
         self.fused = [(ffn, name) for ffn in self.layout.ffns if (name := fusable_activation(ffn))]
         self.adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
@@ -172,9 +175,8 @@ class FastEngine(Engine):
                 states = self._states(upload(tokens, self.device), upload(tree.positions, self.device), tree)
                 hidden = states.index_select(0, labels.nodes)
                 del states
-            logprobs = label_logprobs(
-                hidden, Projection.of(self.head), labels, self.trace.logit_rule.at(self.temperature)
-            )
+            head, rule = Projection.of(frozen_part(self.head)), self.trace.logit_rule.at(self.temperature)
+            logprobs = label_logprobs(hidden, head, labels, rule, TokenRows.of(self.head))
             del hidden
             yield logprobs.split([example.label_count for example in examples])
 

@@ -48,7 +48,7 @@ def unlike_metrics(targets: tuple[Target, Target], corpora: tuple[Corpus, Corpus
     unlike: dict[str, str] = {}
     if corpora[0].label_counts.tolist() != corpora[1].label_counts.tolist():
         reason = "learn different tokens of these rows, so their losses are not compared"
-        unlike |= dict.fromkeys(["loss", *LOGPROBS], reason)
+        unlike |= dict.fromkeys(["loss", *LOGPROBS, *(f"loss/{source}" for source in corpora[0].by_source())], reason)
     if corpora[0].kind in ("pairs", "labelled") and _reward_rule(targets[0]) != _reward_rule(targets[1]):
         unlike |= dict.fromkeys(REWARDS, "differ in their objective or their reference, so rewards are not compared")
     return unlike

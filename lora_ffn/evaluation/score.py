@@ -77,6 +77,9 @@ def score(
         else:
             losses = _losses(engine, corpus, rows, progress)
             tallies = {"loss": estimate(list(losses.values()), units, limits=(0, math.inf))}
+            for source, own in drawn.by_source().items():
+                counts = [losses[rows[i]] for i in own]
+                tallies[f"loss/{source}"] = estimate(counts, [units[i] for i in own], limits=(0, math.inf))
     if not all(math.isfinite(tally.value) for tally in tallies.values()):
         raise LoraFfnError("The loss is not finite. If the model runs in float16, pass --dtype float32 or bfloat16.")
     tallies = scores.tallies | tallies

@@ -264,7 +264,7 @@ def write_settings(adapter: str, record: RunRecord | None, base: ModelOptions, f
         custom_object_save(model, folder)
     else:
         config.pop("auto_map", None)  # code that the folder neither has nor needs
-    resize_for(model, read_adapter_files(adapter)[1])
+    resize_for(model, *read_adapter_files(adapter))
     for section in _text_sections(config):
         if "vocab_size" in section:
             section["vocab_size"] = model.config.get_text_config().vocab_size

@@ -7,17 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from lora_ffn.data.chat.tokens import shared_length
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.contention import yield_if_contended
 from lora_ffn.engine.fast import FastEngine, fast_patches
 from lora_ffn.engine.kernels.frozen import is_frozen_linear
-from lora_ffn.engine.kernels.projection import project
+from lora_ffn.engine.kernels.token_rows import all_logits, frozen_part
 from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation.cache import SharedCache, Span, Unsupported, attention_windows
@@ -176,8 +175,9 @@ class Sampler:
             elif self._engine is None or isinstance(self._engine, FastEngine):
                 with suppress(LoraFfnError):  # a model with no FFN that we know can still answer
                     patches += fast_patches(self.model, find_layout(self.model), trees=not stock)
-            if is_frozen_linear(head := self.model.get_output_embeddings()):
-                patches.append((head, "forward", partial(_float32_logits, head)))
+            # As in the engine, whatever the family does to the logits next is done in float32.
+            if is_frozen_linear(frozen_part(head := self.model.get_output_embeddings())):
+                patches.append((head, "forward", partial(all_logits, head)))
             self._patches[stock] = patches
         return self._patches[stock]
 
@@ -264,11 +264,6 @@ class Sampler:
             self._cache.prefix.feed([Span(prompt[start : min(start + step, length)], start)])
         self._prefix = prompt[:length]
         return True
-
-
-def _float32_logits(head: Any, hidden: Tensor) -> Tensor:
-    """As in the engine, whatever the family does to them next is done in float32."""
-    return project(head, hidden).float()
 
 
 def _longest(row: _Row) -> int:

@@ -10,9 +10,11 @@ from torch import Tensor
 
 from lora_ffn.adapters.names import PEFT_PREFIX
 from lora_ffn.adapters.saved import read_lora
+from lora_ffn.adapters.token_rows import grow, tokens_of
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import bare_model
 from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
+from lora_ffn.model.tokens import vocabulary_of
 from lora_ffn.runs.record import WEIGHTS
 
 _WRAPPERS = ("base_layer", "token_adapter", "original_module")
@@ -23,14 +25,15 @@ def bare_name(key: str) -> str:
     return ".".join(part for part in key.removeprefix(PEFT_PREFIX).split(".") if part not in _WRAPPERS)
 
 
-def resize_for(model: Any, weights: Mapping[str, Tensor]) -> None:
-    """Give a bare model the vocabulary of an adapter that holds its own embeddings."""
+def resize_for(model: Any, config: Any, weights: Mapping[str, Tensor]) -> None:
+    """Give a bare model the vocabulary of an adapter that holds its own embeddings, or rows for new tokens."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     names = {f"{name}.weight" for name, module in model.named_modules() if module in ends}
     shape = ends[0].weight.shape
     saved = next((weight.shape for key, weight in weights.items() if bare_name(key) in names), shape)
     if saved[0] != shape[0] and saved[1:] == shape[1:]:
         model.resize_token_embeddings(saved[0], mean_resizing=False)
+    grow(model, tokens_of(config))
 
 
 def load_adapter(model: Any, folder: str, name: str = "default", *, shared: bool = False) -> PeftModel:
@@ -41,7 +44,9 @@ def load_adapter(model: Any, folder: str, name: str = "default", *, shared: bool
     config.base_model_name_or_path = config.revision = None
     config.lora_dropout, config.inference_mode, config.init_lora_weights = 0.0, False, True
     if not shared:
-        resize_for(model, weights)
+        resize_for(model, config, weights)
+    elif max(tokens_of(config), default=0) >= vocabulary_of(model).embedding:
+        raise _needs_own_base(folder, "adds tokens")
     keep_trainable(model)
     try:
         with without_unused_bitsandbytes(), warnings.catch_warnings(action="ignore"):  # they advise on training
@@ -66,10 +71,13 @@ def _check_leaves_base(model: PeftModel, weights: Mapping[str, Tensor], folder: 
     held = model.state_dict()
     for key in sorted(weights.keys() & held.keys()):
         if not torch.equal(held[key], weights[key].to(held[key])):
-            raise LoraFfnError(
-                f"The adapter in {folder} replaces the base's {bare_name(key)}, so it needs a base of its own. "
-                "Use it alone, by the name of its folder."
-            )
+            raise _needs_own_base(folder, f"replaces the base's {bare_name(key)}")
+
+
+def _needs_own_base(folder: str, reason: str) -> LoraFfnError:
+    return LoraFfnError(
+        f"The adapter in {folder} {reason}, so it needs a base of its own. Use it alone, by the name of its folder."
+    )
 
 
 def _misfit(folder: str, reason: str) -> LoraFfnError:

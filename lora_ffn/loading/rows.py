@@ -71,7 +71,7 @@ def read_rows(
         raise LoraFfnError("This run held out no rows. Pass --data.")
     if kind in (None, record.row_kind):
         return prepared.held_out, {}
-    again = read(_for_prompts(options).replace(eval_fraction=0), kind=kind)
+    again = read(_for_prompts(options).replace(eval_fraction=0, data_weights=[]), kind=kind)
     found = again.held_out or again.train
     if not len(same := np.flatnonzero(np.isin(found.groups, prepared.held_out.groups))):
         raise LoraFfnError(f"The run's held-out rows cannot be read as {kind}. Pass --data.")

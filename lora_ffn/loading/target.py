@@ -151,7 +151,7 @@ def find_target(options: TargetOptions, model: Any = None, tokenizer: Any = None
         raise LoraFfnError("Name a run folder or a model, as in: lora-ffn eval runs/my-run")
     structure = empty_model(base) if model is None else model
     if adapter and model is None:
-        resize_for(structure, read_adapter_files(adapter)[1])
+        resize_for(structure, *read_adapter_files(adapter))
     context = context_length(structure.config)
     named = model is not None or names_base(options)
     tokenizer = tokenizer or load_tokenizer(base)

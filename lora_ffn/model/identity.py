@@ -21,7 +21,7 @@ from xxhash import xxh3_128
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.files import FETCH_AGAIN, Checkpoint, weight_files
-from lora_ffn.model.layout import bare_model
+from lora_ffn.model.layout import bare_model, is_adapters
 from lora_ffn.model.load import float32_modules, quantization_of
 from lora_ffn.runs.record import RunRecord, is_run, read_run
 from lora_ffn.storage import reading
@@ -81,8 +81,8 @@ def _hash(tensors: Iterable[tuple[str, Tensor]]) -> str:
 
 def _base_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for name, weight in bare_model(model).named_parameters():
-        if weight.is_floating_point() and not (weight.is_meta or hasattr(weight, "quant_state") or "lora_" in name):
-            yield name.replace(".base_layer", ""), weight
+        if weight.is_floating_point() and not (weight.is_meta or hasattr(weight, "quant_state") or is_adapters(name)):
+            yield name.replace(".token_adapter", "").replace(".base_layer", ""), weight
 
 
 def start_of(weight: Tensor) -> Tensor:

@@ -99,12 +99,17 @@ def attention_widths(config: PreTrainedConfig, layer: int) -> tuple[int, int]:
     return heads * head, (getattr(config, "num_key_value_heads", None) or heads) * head
 
 
+def is_adapters(parameter: str) -> bool:
+    """Whether the parameter of this name belongs to an adapter."""
+    return "lora_" in parameter or "trainable_tokens_" in parameter
+
+
 def count_parameters(model: nn.Module) -> int:
     """The base model's parameters: tied ones once, quantised ones at their true number, adapters not at all."""
     return sum(buffer.numel() for buffer in model.buffers() if buffer.dtype == torch.int8) + sum(
         state.shape.numel() if (state := getattr(parameter, "quant_state", None)) else parameter.numel()
         for name, parameter in model.named_parameters()
-        if "lora_" not in name
+        if not is_adapters(name)
     )
 
 

@@ -1,11 +1,11 @@
-"""Which tokens a model has. Refuse to teach a special token that the base model never learned.
+"""Which tokens a model has. Find the special tokens that the base model never learned.
 
-Training pushes the output rows of all unseen tokens the same way, so they end up nearly equal. The head is frozen,
-so no adapter can then make one of them likelier than its twins: a model whose end-of-turn token is among them
-would train without complaint, and never stop.
+Training pushes the output rows of all unseen tokens the same way, so they end up nearly equal. With a frozen head,
+no adapter can make one of them likelier than its twins: a model whose end-of-turn token is among them would train
+without complaint, and never stop. Such tokens get trainable rows.
 """
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerBase
 
 from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.example import IGNORE, Example
-from lora_ffn.errors import LoraFfnError
 
 # As a share of a typical row's distance from the mean row. <|im_end|> is 0.02 from its nearest twin in SmolLM2-135M,
 # and 0.2 after instruction tuning; ordinary tokens are about 1 from their neighbours.
@@ -47,6 +46,7 @@ def learned_special_tokens(tokenizer: PreTrainedTokenizerBase, examples: Iterabl
 
 def twins(head: Tensor, tokens: list[int]) -> dict[int, int]:
     """Those of `tokens` whose row of the head nearly equals another, each with that other."""
+    tokens = [token for token in tokens if token < len(head)]
     if not tokens or not head.is_floating_point():
         return {}
     nearest = zip(tokens, *_nearest_rows(head, tokens), strict=True)
@@ -54,17 +54,22 @@ def twins(head: Tensor, tokens: list[int]) -> dict[int, int]:
 
 
 @torch.no_grad()
-def check_special_tokens(model: Any, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example]) -> None:
-    """Refuse a learned special token that has a twin in the head, unless the model shows that it tells them apart."""
+def untrained_tokens(
+    model: Any, tokenizer: PreTrainedTokenizerBase, examples: Iterable[Example], taught: Container[int] = ()
+) -> list[int]:
+    """The special tokens in `examples` that have a twin in the head, or none if the model can write all that it must.
+
+    It can write a token that has a twin if it shows that it tells the two apart, or if an adapter has `taught` it.
+    """
     sample = sorted(islice(examples, SAMPLE), key=lambda example: len(example.input_ids))
-    for token, twin in twins(model.get_output_embeddings().weight, learned_special_tokens(tokenizer, sample)).items():
-        trials = islice((example for example in sample if token in _produced(example)), TRIALS)
-        if all(_margin(model, example, token, twin) < MARGIN for example in trials):
-            raise LoraFfnError(
-                f"The replies hold {tokenizer.convert_ids_to_tokens(token)}, a token that "
-                f"{model.name_or_path or 'this model'} was never trained on, and adapters cannot teach it. "
-                "Use the instruct version of the model, or a --chat-template without that token."
-            )
+    head, size = model.get_output_embeddings().weight, vocabulary_of(model).embedding
+    readable = [example for example in sample if max(example.input_ids) < size]  # the others hold new tokens
+    for token, twin in twins(head, learned_special_tokens(tokenizer, sample)).items():
+        trials = islice((example for example in readable if token in _produced(example)), TRIALS)
+        if token not in taught and all(_margin(model, example, token, twin) < MARGIN for example in trials):
+            seen = {token for example in sample for token in example.input_ids}
+            return list(twins(head, sorted(_special(tokenizer) & seen)))
+    return []
 
 
 def _produced(example: Example) -> list[int]:

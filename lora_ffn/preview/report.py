@@ -73,6 +73,7 @@ class DataPreview:
             **({"Kind": ROW_NAMES[data.kind] + sides} if data.kind != "replies" else {}),
             "Rows": f"{len(train):,} to train on, {len(data.held_out or ()):,} held out"
             + " (the generated demo task: no --data was given)" * data.demo,
+            **{f"Source {number}": text for number, text in enumerate(data.mixture(), 1)},
             "Tokens": f"{tokens:,} to train on, {learned:,} of them learned ({learned / tokens:.0%}); "
             f"the longest example has {train.longest:,}",
             "Left out": ", ".join(f"{count:,} {reason}" for reason, count in data.left_out.items()) or "none",

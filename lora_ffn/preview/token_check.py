@@ -6,22 +6,24 @@ from typing import Any
 from torch import Tensor
 from transformers import GenerationConfig
 
+from lora_ffn.data.build import quoted
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.files import Checkpoint, weight_files
 from lora_ffn.model.load import load_config, load_model
-from lora_ffn.model.tokens import check_special_tokens, learned_special_tokens, twins
+from lora_ffn.model.tokens import learned_special_tokens, twins, untrained_tokens
 from lora_ffn.training.job import Job
 
 
 def check_tokens(job: Job, model: Any = None) -> list[str]:
-    """Refuse as training would. Returns a notice if that takes weights that do not load."""
+    """A notice of the tokens whose rows would be trained, or that finding them takes weights that do not load."""
     if model is None and _in_doubt(job):
         try:
             model = load_model(job.config, "cpu")
         except LoraFfnError as error:
             return [f"Not checked: whether the model knows the special tokens in the replies. {error}"]
-    if model is not None:
-        check_special_tokens(model, job.data.tokenizer, job.sample())
+    if model is not None and (tokens := untrained_tokens(model, job.data.tokenizer, job.sample(), job.plan.tokens)):
+        spelt = quoted(job.data.tokenizer.convert_ids_to_tokens(tokens))
+        return [f"The model was never trained on {spelt}, so training includes these tokens' rows."]
     return []
 
 

@@ -35,6 +35,7 @@ def model_card(record: RunRecord) -> str:
             '    messages.insert(0, {"role": "system", "content": json.load(file)["format"]["system"]})\n'
         )
     arguments = f", **{kwargs!r}" if (kwargs := record.format.get("chat_template_kwargs")) else ""
+    resize = f"base.resize_token_embeddings({size})\n" if (size := record.adapter.get("vocabulary")) else ""
     kind = record.base.get("architecture") or "AutoModelForCausalLM"
     return _sealed(f"""{_facts(record, _escaped, _code)}
 ## Use it
@@ -46,7 +47,7 @@ In this folder, run `lora-ffn chat .`, or load it with PEFT:
 from transformers import AutoTokenizer, GenerationConfig, {kind}
 
 base = {kind}.from_pretrained({_base_arguments(record)})
-model = PeftModel.from_pretrained(base, ".")
+{resize}model = PeftModel.from_pretrained(base, ".")
 tokenizer = AutoTokenizer.from_pretrained(".")
 # PEFT does not read the tokens that end a reply.
 model.generation_config = base.generation_config = GenerationConfig.from_pretrained(".")
@@ -118,6 +119,8 @@ def _facts(record: RunRecord, text: Callable[[str], str], code: Callable[[str], 
         "Learning rate": f"{settings['lr']:g}, {settings['schedule']}" + " (Muon)" * (settings["optimizer"] == "muon"),
         "Base precision in training": settings["quantize"] or settings["dtype"],
     }
+    if "tokens" in adapter:
+        facts["Formula"] += f", and {adapter['token_parameters']:,} in the rows of {len(adapter['tokens'])} tokens"
     if settings.get("beta") is not None:
         facts["Objective"] = f"{settings['objective'].upper()}, beta {settings['beta']:g}"
     if results:

@@ -4,9 +4,9 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import torch
 from rich.console import Console
@@ -18,13 +18,13 @@ from lora_ffn.config.objective import ObjectiveOptions
 from lora_ffn.data.build import quoted
 from lora_ffn.data.rows.kinds import ROW_NAMES
 from lora_ffn.runs.log import Step
-from lora_ffn.terminal import byte_size, counted, printable, quote, shortened
+from lora_ffn.terminal import counted, printable, quote, shortened
 from lora_ffn.training.job import Job
 from lora_ffn.training.results import RunResult
+from lora_ffn.training.summary import LONGEST_QUOTE, figures_text, outcome_facts, sample_facts
 
 SECONDS_BETWEEN_LINES = 10
 RECENT_STEPS = 20
-LONGEST_QUOTE = 240
 DEMO = "the built-in demo task (generated); pass --data for your own"
 
 
@@ -59,6 +59,7 @@ class Display:
                 "Data": source or "rows from Python",
                 "Objective": _objective(job),
                 "Rows": ", ".join(rows),
+                **{f"Source {number}": text for number, text in enumerate(data.mixture(), 1)},
                 **({"Unused": quoted(data.unused_columns)} if data.unused_columns else {}),
                 **({"System": shortened(data.format.system, LONGEST_QUOTE)} if data.format.system else {}),
                 "Tokens": f"{int(data.train.tokens.sum()):,} an epoch, at most {data.train.longest:,} an example",
@@ -70,6 +71,12 @@ class Display:
                 "Output": str(folder),
             }
         )
+
+    def token_rows(self, adapter: dict[str, Any]) -> None:
+        """Of a run's record. Only the weights show which tokens need them, so they are not part of the plan."""
+        if "tokens" in adapter:
+            spelt = shortened(quoted(adapter["tokens"]), LONGEST_QUOTE)
+            self.show({"Token rows": f"{spelt}: {adapter['token_parameters']:,} more trainable parameters"})
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -95,12 +102,12 @@ class Display:
             nonlocal next_line
             recent = log[-RECENT_STEPS:]
             speed = sum(one.tokens for one in recent) / sum(one.seconds for one in recent)
-            status = f"step {step.step}/{total}  {_figures(step.figures(), shown)}  {speed:,.0f} tokens/s"
+            status = f"step {step.step}/{total}  {figures_text(step.figures(), shown)}  {speed:,.0f} tokens/s"
             if left := advance(bar):
                 status += f"  {left} left"
             bar.update(bar.task_ids[0], description=status, refresh=True)
             if step.eval_loss is not None:
-                status += f"  held-out {_figures(step.held_out(), shown)}"
+                status += f"  held-out {figures_text(step.held_out(), shown)}"
             due = not live and (time.monotonic() >= next_line or step.step == total)
             if due or (step.eval_loss is not None and step.step < total):
                 self.console.print(Text(status))
@@ -110,38 +117,13 @@ class Display:
             yield update
 
     def outcome(self, result: RunResult, shown: Sequence[str] = ("loss",)) -> None:
-        steps, facts = len(result.steps), {}
-        facts["Trained"] = (
-            f"{counted(steps, 'step')} in {timedelta(seconds=round(result.seconds))}"
-            f"{', stopped early' if result.stopped_early else ''}, "
-            f"{result.tokens_per_second:,.0f} tokens/s, peak memory {byte_size(result.peak_memory)}"
-        )
-        if result.eval_loss is not None and result.eval_loss_before is not None:
-            before, after = (
-                result.held_out_before | {"loss": result.eval_loss_before},
-                result.held_out | {"loss": result.eval_loss},
-            )
-            facts["Held-out"] = "; ".join(
-                f"{_figures(before, [name])} before, {after[name]:.4f} after" for name in shown if name in before
-            )
-            if result.eval_loss >= result.eval_loss_before:
-                facts["Held-out"] += ". It did not improve: try a lower --lr, fewer --epochs or more rows"
-        if result.drift is not None:
-            facts["Drift"] = f"{result.drift:.2f} nats a token from the base on general text (0: no change)"
-        best = f" (the adapter of step {result.kept_step}, the best)" if result.kept_step != steps else ""
         self.console.print()
-        self.show(facts | {"Saved": f"{result.output}{best}"})
+        self.show(outcome_facts(result, shown))
 
     def samples_and_next(self, result: RunResult) -> None:
         for sample in result.samples:
             self.console.print()
-            self.show(
-                {
-                    label.capitalize(): shortened(text, LONGEST_QUOTE) if label == "prompt" else text
-                    for label, text in vars(sample).items()
-                    if text or label != "expected"
-                }
-            )
+            self.show(sample_facts(sample))
         self.console.print()
         self.show({"Next": f"lora-ffn chat {quote(result.output)}"})
 
@@ -157,10 +139,6 @@ def _objective(job: Job) -> str:
     numbers += [f"reward {' + '.join(config.reward)}"] if config.reward else []
     against = [f"against {config.init_adapter or 'the base'}"] * bool(job.objective.has_reference and config.beta)
     return ", ".join([f"{config.objective} on {ROW_NAMES[job.data.kind]}", *numbers, *against])
-
-
-def _figures(figures: dict[str, float], shown: Sequence[str]) -> str:
-    return "  ".join(f"{name.replace('_', ' ')} {figures[name]:.4f}" for name in shown if name in figures)
 
 
 def progress_bar(total: float, done: int = 0, console: Console | None = None) -> Progress:

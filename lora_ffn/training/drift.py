@@ -7,6 +7,7 @@ import torch
 from lora_ffn.adapters.attach import switched
 from lora_ffn.engine.patching import patched
 from lora_ffn.model.load import context_length
+from lora_ffn.model.tokens import vocabulary_of
 
 # Model-written, on subjects that few tasks share.
 PASSAGES = (
@@ -28,7 +29,7 @@ PASSAGES = (
 @torch.no_grad()
 def drift(model: Any, tokenizer: Any) -> float:
     """KL(base ‖ adapted) of the next token in nats, as a mean over the passages' tokens. 0: nothing has changed."""
-    size, divergences = model.get_input_embeddings().num_embeddings, []
+    size, divergences = vocabulary_of(model).embedding, []
     with patched((module, "training", False) for module in model.modules()):
         rows = [[token for token in tokenizer(passage)["input_ids"] if token < size] for passage in PASSAGES]
         length = min(*map(len, rows), context_length(model.config) or len(rows[0]))

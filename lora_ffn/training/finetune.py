@@ -48,7 +48,8 @@ def finetune(
     """Train an adapter and write its run folder. `options` are the fields of `TrainConfig`, and override `config`.
 
     `model` is a name, a folder or a loaded model, which is left as it was found. `data` and `eval_data` are paths, a
-    `datasets.Dataset` or a list of dicts. `on_step` is called with each `Step`, on the main process.
+    DataFrame, a `datasets.Dataset`, a list of dicts or of chats, or a list of such tables.
+    `on_step` is called with each `Step`, on the main process.
     `objective` is a name, or like `make_optimizer` a function of your own, in place of the built-in ones.
     `reward` may hold functions as well as names.
     """
@@ -105,6 +106,7 @@ def _run(
         base = loaded or load_base(job)
 
     with open_trainer(job, base) as (trainer, record):
+        display.token_rows(record.adapter)
         display.show({"Engine": trainer.engine.description})
         if earlier:
             check_same_run(folder, record, earlier)  # now that the weights can be compared too

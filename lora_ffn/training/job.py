@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import torch
 from accelerate.utils import parse_flag_from_env
@@ -17,6 +18,7 @@ from lora_ffn.adapters.attach import adapted
 from lora_ffn.adapters.names import whole_model
 from lora_ffn.adapters.plan import AdapterPlan, plan_adapters
 from lora_ffn.adapters.saved import adapter_fingerprint
+from lora_ffn.adapters.token_rows import tokens_of, trained_rows
 from lora_ffn.config.base import flag
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.data.chat.format import ChatFormat
@@ -29,6 +31,7 @@ from lora_ffn.engine.memory import check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
 from lora_ffn.loading.base import load_base_model
+from lora_ffn.loading.target import adapter_tokenizer
 from lora_ffn.model import identity
 from lora_ffn.model.files import local_folder
 from lora_ffn.model.hardware import seeded
@@ -40,7 +43,7 @@ from lora_ffn.model.load import (
     quantization_of,
     resolve_dtype,
 )
-from lora_ffn.model.tokens import SAMPLE, check_special_tokens, vocabulary_of
+from lora_ffn.model.tokens import SAMPLE, untrained_tokens, vocabulary_of
 from lora_ffn.objectives import Objective
 from lora_ffn.objectives.context import MakeWork
 from lora_ffn.objectives.table import Entry, asked_rows, choose
@@ -76,6 +79,8 @@ class Job:
     """The absolute paths of the files that the tokens came from."""
     reference: dict[str, str] | None = None
     """The path and fingerprint of the adapter that the objective measures against."""
+    grown: bool = False
+    """`vocabulary` is larger than the base's."""
     own_objective: Objective | None = None
     make_optimizer: MakeOptimizer | None = None
 
@@ -103,12 +108,20 @@ class Job:
         facts = ("rank", "alpha", "matrices", "formula", "formula_with_numbers", "trainable", "stored")
         schedule, rules = self.schedule, {"own_objective": self.own_objective, "make_optimizer": self.make_optimizer}
         own = {kind: getattr(rule, "__name__", type(rule).__name__) if rule else None for kind, rule in rules.items()}
+        adapter = {fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")}
+        if trainer and (count := sum(rows.numel() for rows in trained_rows(trainer.model))):
+            tokens = tokens_of(trainer.model.active_peft_config)
+            adapter |= {name: adapter[name] + count for name in ("trainable", "stored")}
+            adapter["tokens"] = [self.data.tokenizer.decode([token]) for token in tokens]
+            adapter["token_parameters"] = count
+            if self.grown:
+                adapter["vocabulary"] = self.vocabulary.embedding
         return RunRecord(
             settings=self.config.model_dump() | own | (trainer.engine.options.model_dump() if trainer else {}),
             format=self.data.format.model_dump(),
             base={"name": name, "revision": self.config.revision, "fingerprint": None} | dict(base or {}),
             stop_ids=self.chat.stop_ids,
-            adapter={fact: getattr(self.plan, fact) for fact in (*facts, "total_parameters", "activation")},
+            adapter=adapter,
             versions={"lora-ffn": __version__} | {library: version(library) for library in LIBRARIES},
             data_fingerprint=self.data.fingerprint,
             inputs=list(self.inputs),
@@ -154,9 +167,9 @@ def plan_job(
     revision = config.revision if model else _commit(config)
     config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
 
-    data, vocabulary = rows, vocabulary_of(structure)
+    data, vocabulary = rows, vocabulary_of(structure).holding(plan.tokens)
     if not isinstance(data, PreparedData):
-        tokenizer = load_tokenizer(config) if tokenizer is None else tokenizer
+        tokenizer = _tokenizer(config, plan) if tokenizer is None else tokenizer
         limit = context_length(structure.config)
         data = prepare(
             config,
@@ -188,17 +201,25 @@ def plan_job(
         data,
         plan,
         world,
-        vocabulary,
+        vocabulary.holding(data.tokens),
         objective,
         make_work=objective.bind(config, data, given),
         in_memory=model is not None,
         whole=whole_model(structure, config.model, revision),
         inputs=inputs,
         reference={"path": str(Path(start).resolve()), "fingerprint": adapter_fingerprint(start)} if start else None,
+        grown=vocabulary.holding(data.tokens) != vocabulary_of(structure),
         own_objective=given.objective,
     )
     _ = job.chat.stop_ids  # refuses one that the model cannot write
     return job
+
+
+def _tokenizer(config: TrainConfig, plan: AdapterPlan) -> Any:
+    """An adapter with token rows brings its own, which has those tokens and the template that writes them."""
+    if plan.tokens and config.init_adapter:
+        return adapter_tokenizer(config.init_adapter, config)
+    return load_tokenizer(config)
 
 
 def load_base(job: Job) -> PreTrainedModel:
@@ -210,13 +231,13 @@ def load_base(job: Job) -> PreTrainedModel:
 def open_trainer(job: Job, base: PreTrainedModel) -> Iterator[tuple[Trainer, RunRecord]]:
     """A trainer at step 0 and its run's record. Unless it is sharded, `base` is left as it was found."""
     config, world = job.config, job.world
-    check_special_tokens(base, job.data.tokenizer, job.sample())
+    tokens = job.data.tokens + untrained_tokens(base, job.data.tokenizer, job.sample(), job.plan.tokens)
     weights = identity.identify(base, config, job.in_memory, job.whole)
     _check_agreement(job, weights["values"] or weights["fingerprint"])
     identity.check_init_adapter(config.init_adapter, base, None if job.in_memory else config)
     with ExitStack() as stack:
         with seeded(world.device, seed_of(config.seed)):
-            model = stack.enter_context(adapted(base, config))
+            model = stack.enter_context(adapted(base, config, tokens))
         if config.shard:
             from lora_ffn.distributed.sharding import shard_base
 

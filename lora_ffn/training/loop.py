@@ -32,6 +32,7 @@ from lora_ffn.objectives.reference import Reference, ReferenceSums
 from lora_ffn.optimizers import OPTIMIZERS, MakeOptimizer
 from lora_ffn.optimizers.pairs import lora_pairs
 from lora_ffn.optimizers.state import OptimizerState, load_state, save_state
+from lora_ffn.optimizers.token_rows import add_token_rows
 from lora_ffn.runs.log import Step
 from lora_ffn.training.schedule import Schedule
 
@@ -110,6 +111,7 @@ class Trainer:
         self._trained: ReferenceSums = first._trained if first else ReferenceSums(self.reference, corpus, first_epoch)
         self._held_out = ReferenceSums(self.reference, held_out, self._held_out_parts) if held_out else None
         self.optimizer = (make_optimizer or OPTIMIZERS[config.optimizer])(lora_pairs(model), config)
+        add_token_rows(self.optimizer, model, config.lr or 1)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
         self.loss_scale = FIRST_LOSS_SCALE if self.scales_loss else 1.0
 
@@ -141,16 +143,17 @@ class Trainer:
         return self.held_out_figures()["loss"]
 
     def held_out_figures(self) -> dict[str, float]:
-        """All the objective's figures on the held-out rows."""
+        """All the objective's figures on the held-out rows, and as "loss/1" and so on, on those of each source."""
         assert self._held_out is not None
         totals: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
-        for rows in self._held_out_parts():
+        for source, rows in self._held_out_by_source():
             work = self._work(self._held_out, rows, None)
             measured = work.batch.evaluate(self.policy) if work.batch.groups else {}
             for name, value in (measured | work.figures).items():
-                totals[name] += float(value) * work.batch.count
-                counts[name] += work.batch.count
+                for key in (name, f"{name}/{source}") if source else (name,):
+                    totals[key] += float(value) * work.batch.count
+                    counts[key] += work.batch.count
         if not math.isfinite(totals["loss"]):
             raise Diverged.at(len(self.log), "held-out loss")
         return {name: total / counts[name] for name, total in totals.items()}
@@ -172,7 +175,14 @@ class Trainer:
         self.log[:], self.loss_scale = state.log, state.loss_scale
 
     def _held_out_parts(self) -> list[tuple[int, ...]]:
-        return list(batched(range(len(self.held_out or ())), EVAL_ROWS_AT_ONCE))
+        return [rows for _, rows in self._held_out_by_source()]
+
+    def _held_out_by_source(self) -> list[tuple[int, tuple[int, ...]]]:
+        """Each part with its source's number, or 0 where sources are not told apart."""
+        sources = (self.held_out and self.held_out.by_source()) or {0: np.arange(len(self.held_out or ()))}
+        return [
+            (source, part) for source, rows in sources.items() for part in batched(rows.tolist(), EVAL_ROWS_AT_ONCE)
+        ]
 
     def _work(self, sums: ReferenceSums, rows: Sequence[int], number: int | None) -> Work:
         """The objective's work on some rows of a corpus, for the step of that `number` or for evaluation."""

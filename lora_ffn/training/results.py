@@ -11,6 +11,7 @@ from lora_ffn.runs.log import Step, parse_log
 from lora_ffn.runs.record import LOG, RECORD, read_run
 from lora_ffn.storage import reading
 from lora_ffn.training.loop import Trainer
+from lora_ffn.training.summary import summary_html
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Sample:
 
 @dataclass(frozen=True)
 class RunResult:
+    """A path, so it goes wherever its folder does."""
+
     output: Path
     steps: list[Step] = field(repr=False)
     """The whole log, a resumed run's earlier steps included."""
@@ -44,6 +47,12 @@ class RunResult:
     held_out: dict[str, float] = field(default_factory=dict, repr=False)
     """All the objective's figures on the held-out rows, such as "reward_accuracy"."""
     samples: list[Sample] = field(default_factory=list, repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.output)
+
+    def _repr_html_(self) -> str:
+        return summary_html(self)
 
 
 def read_result(folder: Path) -> RunResult:

@@ -90,3 +90,11 @@ def test_runs_with_either_kind_of_keys_load_merge_and_resume(tmp_path, part):
     (run / "run.json").write_text(json.dumps(json.loads((run / "run.json").read_bytes()) | {"results": {}}))
     finetune(model=base, output=run, resume=True, **options)
     assert torch.equal(logits(load(run, dtype="float32").model), trained)
+
+
+def test_token_rows_fit_the_checkpoints_own_class_too(tmp_path):
+    base = save_base(tmp_path / "base")
+    run = finetune(model=base, output=tmp_path / "run", train_tokens="<|im_end|>", **OPTIONS).output
+    trained, own = logits(load(run, dtype="float32").model), AutoModelForImageTextToText.from_pretrained
+    for model in (PeftModel.from_pretrained(own(base), run), own(merge(run, tmp_path / "merged").output)):
+        torch.testing.assert_close(logits(model), trained, atol=1e-4, rtol=1e-4)

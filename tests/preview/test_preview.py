@@ -53,7 +53,7 @@ def test_options_that_training_refuses_are_refused(weightless, options, message)
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_an_untrained_stop_token_is_refused_and_only_that_loads_the_model(weightless, monkeypatch, tied):
+def test_an_untrained_stop_token_is_named_and_only_that_loads_the_model(weightless, monkeypatch, tied):
     rows, model = [{"prompt": "q", "completion": "a"}], tiny_model(tie_word_embeddings=tied)
     model.save_pretrained(weightless)
     with monkeypatch.context() as patch:
@@ -61,8 +61,7 @@ def test_an_untrained_stop_token_is_refused_and_only_that_loads_the_model(weight
         assert len(preview_data(model=weightless, data=rows, chat_template=CHATML).data.train) == 1
     model.lm_head.weight.data[2] = model.lm_head.weight.data[0] * 1.01
     model.save_pretrained(weightless)
-    with pytest.raises(LoraFfnError, match=r"<\|im_end\|>.*never trained"):
-        preview_data(model=weightless, data=rows)
+    assert 'never trained on "<|im_end|>"' in preview_data(model=weightless, data=rows).data.notices[-1]
 
 
 def test_a_check_that_needs_missing_weights_is_named(weightless):

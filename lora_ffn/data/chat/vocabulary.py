@@ -15,6 +15,11 @@ class Vocabulary:
     embedding: int = 2**32
     head: int = 2**32
 
+    def holding(self, tokens: Sequence[int]) -> "Vocabulary":
+        """After the model has grown to have rows for these."""
+        size = max(tokens, default=-1) + 1
+        return Vocabulary(size, size) if size > self.embedding else self
+
     def check(self, tokenizer: Any, ids: Sequence[int], *, written: bool = False, subject: str = "it holds") -> None:
         """Refuse a token that the model cannot read or, if it is to be `written`, cannot produce."""
         size = min(self.embedding, self.head) if written else self.embedding
@@ -25,5 +30,5 @@ class Vocabulary:
         lacks = "embedding" if token >= self.embedding else "row in its head"
         raise InvalidRow(
             f"{subject} {name}, for which the model has no {lacks}: its ids end at {size - 1}. "
-            "Use the tokenizer and the chat template that belong to the model."
+            "Use the tokenizer and the chat template that belong to the model, or name the token in --train-tokens."
         )

@@ -57,6 +57,10 @@ def read_dataset(name: str, dataset: Any) -> Rows:
         yield f"{name}, row {number}", _restore_row(row, {}, features)
 
 
+def read_table(name: str, table: pa.Table) -> Rows:
+    return _read_batches(name, table.to_batches(1024), table.schema)
+
+
 def _read_batches(name: str, batches: Iterable[Any], schema: pa.Schema) -> Rows:
     if twice := repeated(schema.names):
         raise LoraFfnError(f'{name}: two columns are named "{twice[0]}". Rename one.')
@@ -145,7 +149,7 @@ def lost_spelling_notice(name: str, schema: pa.Schema | None, named: Set[str]) -
         return None
     listed = ", ".join(f'"{path}"' for path in paths[:5])
     return (
-        f"In {name}, {listed} may not be trained as written: Parquet and Datasets store 1 as 1.0 beside 2.5, and give "
+        f"In {name}, {listed} may not be trained as written: typed columns store 1 as 1.0 beside 2.5, and give "
         "all of a column's objects the same keys in the same order. To keep what you wrote, store JSON strings."
     )
 

@@ -6,12 +6,15 @@ import os
 import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+
 from lora_ffn.config.data import FormatOptions, SourceOptions
 from lora_ffn.data.columns import plain_name
-from lora_ffn.data.read import arrow
+from lora_ffn.data.read import arrow, frames
 from lora_ffn.data.read.demo import demo_rows
 from lora_ffn.data.read.files import DELIMITED, JSON, KINDS, PARQUET, WORKBOOKS, kind_of, read_document, unknown_split
 from lora_ffn.data.read.folders import HELD_OUT_SPLITS, folder_files, matching_files
@@ -19,9 +22,12 @@ from lora_ffn.data.read.hub import load_split
 from lora_ffn.data.read.json_files import read_json
 from lora_ffn.data.read.tables import read_delimited
 from lora_ffn.data.read.workbooks import read_workbook
+from lora_ffn.data.rows.messages import looks_like_messages
 from lora_ffn.data.rows.row import named_columns, path_steps
-from lora_ffn.data.values import TOO_DEEP, Rows
+from lora_ffn.data.values import TOO_DEEP, Rows, repeated
 from lora_ffn.errors import LoraFfnError, did_you_mean
+
+_MESSAGE_KEYS = {"role", "content", "name", "tool_calls", "tool_call_id", "reasoning_content", "weight"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,10 @@ def find_sources(options: SourceOptions, rows: Any = None, *, held_out: bool = F
     """The sources that `options.data` names, or `rows`, or the demo. `held_out` prefers a test split."""
     named = _named_columns(options)
     if rows is not None:
-        return [python_source(rows, "the evaluation data" if held_out else "the data", named)]
+        name = "the evaluation data" if held_out else "the data"
+        if not _are_tables(rows):
+            return [python_source(rows, name, named)]
+        return [python_source(table, f"table {number} of {name}", named) for number, table in enumerate(rows, 1)]
     if not options.data:
         return [python_source(demo_rows(), "the demo data")]
     try:
@@ -75,6 +84,27 @@ def find_sources(options: SourceOptions, rows: Any = None, *, held_out: bool = F
             neighbours = os.listdir(path.parent) if os.path.isdir(path.parent) else []
             raise LoraFfnError(f"There is no file or folder {name}.{did_you_mean(path.name, neighbours)}")
     return list({source.name: source for source in sources}.values())
+
+
+def grouped_sources(options: SourceOptions, rows: Any = None, *, held_out: bool = False) -> dict[str, list[Source]]:
+    """Those of each name in `options.data`, or of each table in `rows`."""
+    if rows is not None or not options.data:
+        return {source.name: [source] for source in find_sources(options, rows, held_out=held_out)}
+    groups = [find_sources(options.replace(data=name), held_out=held_out) for name in options.data]
+    if twice := repeated(source.name for group in groups for source in group):
+        raise LoraFfnError(f"{twice[0]} is in two of the sources. To weigh them, keep their files apart.")
+    return dict(zip(options.data, groups, strict=True))
+
+
+def _are_tables(rows: Any) -> bool:
+    """Whether this is a list of frames, Datasets or lists of rows. A list of messages is no table, but a row."""
+
+    def is_table(item: Any) -> bool:
+        if not isinstance(item, list):
+            return hasattr(item, "with_format") or hasattr(item, "columns")
+        return bool(item) and all(isinstance(row, dict | list) for row in item) and not looks_like_messages(item)
+
+    return isinstance(rows, list | tuple) and bool(rows) and all(map(is_table, rows))
 
 
 def _named_columns(options: SourceOptions) -> frozenset[str]:
@@ -142,18 +172,8 @@ def _hub_source(name: str, options: SourceOptions, splits: tuple[str, ...], name
 
 
 def python_source(table: Any, name: str, named: Set[str] = frozenset()) -> Source:
-    """A `datasets.Dataset`, or any iterable of dicts."""
-    is_dataset = hasattr(table, "with_format")
-    is_frame = hasattr(table, "columns") and not is_dataset
-    if isinstance(table, Mapping | str) or not hasattr(table, "__iter__") or is_frame:
-        raise LoraFfnError(f"Pass {name} as a list of dicts or one split of a Dataset, not a {type(table).__name__}.")
-    if not is_dataset:
-        table = list(table)
-
-    def rows() -> Rows:
-        if is_dataset:
-            return arrow.read_dataset(name, table)
-        return ((f"{name}, row {number}", row) for number, row in enumerate(table, 1))
+    """A `datasets.Dataset`, a pandas, polars or Arrow table, or any iterable of dicts or of lists of messages."""
+    rows, schema = _python_rows(table, name)
 
     def digest() -> str:
         content = hashlib.sha256()
@@ -164,5 +184,28 @@ def python_source(table: Any, name: str, named: Set[str] = frozenset()) -> Sourc
                 raise LoraFfnError(f"{place}: {TOO_DEEP}") from None
         return content.hexdigest()
 
-    notice = arrow.lost_spelling_notice(name, arrow.dataset_schema(table), named) if is_dataset else None
-    return Source(name, rows, digest, notice)
+    return Source(name, rows, digest, arrow.lost_spelling_notice(name, schema, named))
+
+
+def _python_rows(table: Any, name: str) -> tuple[Callable[[], Rows], pa.Schema | None]:
+    """With the types of the columns that may not hold what was written."""
+    if hasattr(table, "with_format") and not isinstance(table, Mapping):
+        return partial(arrow.read_dataset, name, table), arrow.dataset_schema(table)
+    if frames.is_pandas(table):
+        return partial(frames.read_pandas, name, table), frames.float_columns(table)
+    if hasattr(table, "to_list"):  # a column of a frame
+        table = frames.plain(table.to_list())
+    elif hasattr(table, "__arrow_c_stream__"):
+        try:
+            typed = pa.table(table)
+        except (pa.ArrowException, TypeError) as error:
+            raise LoraFfnError(f"Cannot read {name}: {error}. Convert its columns to text.") from None
+        return partial(arrow.read_table, name, typed), typed.schema
+    if isinstance(table, Mapping | str) or not hasattr(table, "__iter__"):
+        raise LoraFfnError(
+            f"Pass {name} as a list of dicts, a DataFrame or one split of a Dataset, not a {type(table).__name__}."
+        )
+    listed = list(table)
+    if listed and all(isinstance(item, dict) and {"role"} < item.keys() <= _MESSAGE_KEYS for item in listed):
+        listed = [listed]  # one chat. With any other key, such as a chat's id, it might be several.
+    return lambda: ((f"{name}, row {number}", row) for number, row in enumerate(listed, 1)), None

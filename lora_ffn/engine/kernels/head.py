@@ -10,6 +10,7 @@ from torch import Tensor
 from lora_ffn.engine.kernels.matmul import addmm, float32_mm
 from lora_ffn.engine.kernels.projection import Projection
 from lora_ffn.engine.kernels.softcap import soft_cap_, times_slope_
+from lora_ffn.engine.kernels.token_rows import TokenRows
 from lora_ffn.engine.transfer import upload
 from lora_ffn.engine.tree import Tree
 
@@ -50,6 +51,12 @@ class LogitRule:
         return LogitRule(self.factor / temperature, self.cap and self.cap / temperature)
 
 
+def _rows_of(weight: Tensor, tokens: Tensor | slice, rows: TokenRows | None) -> Tensor:
+    if rows is None or (isinstance(tokens, slice) and not any(tokens.start <= i < tokens.stop for i in rows.ids)):
+        return weight[tokens]
+    return rows.over(weight[tokens], tokens)
+
+
 class _LogProbs(torch.autograd.Function):
     """log softmax(h Wᵀ)[target] for each pair, with h [positions, d_model].
 
@@ -62,19 +69,22 @@ class _LogProbs(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule, rows: TokenRows | None
+    ) -> Tensor:
         weight, width = head.weight.dense(hidden.dtype), slice_width(hidden.device, len(hidden))
         picked = torch.empty_like(labels.targets, dtype=torch.float32)
         largest = picked.new_full((len(hidden), 1), torch.finfo(picked.dtype).min)
         total, expected_weight = torch.zeros_like(largest), torch.zeros_like(hidden, dtype=picked.dtype)
-        own = torch.linalg.vecdot(hidden[labels.positions], weight[labels.targets])
+        own = torch.linalg.vecdot(hidden[labels.positions], _rows_of(weight, labels.targets, rows))
         shift = own.new_empty(len(hidden)).scatter_reduce_(0, labels.positions, -own, "amin", include_self=False)[
             :, None
         ]
         for start in range(0, len(weight), width):
             tokens = slice(start, start + width)
             pairs = slice(*labels.sorted_targets.searchsorted([start, start + width]))
-            logits = addmm(shift.repeat(1, len(weight[tokens])), hidden, weight[tokens].T)
+            part = _rows_of(weight, tokens, rows)
+            logits = addmm(shift.repeat(1, len(part)), hidden, part.T)
             if head.bias is not None or rule != LogitRule() or logits.is_cpu:
                 logits = logits.float()
             if rule.cap is not None:
@@ -92,23 +102,48 @@ class _LogProbs(torch.autograd.Function):
             total.mul_(shrink).add_(exp_logits.sum(1, keepdim=True, dtype=total.dtype))
             if ctx.needs_input_grad[0]:
                 times_slope_(exp_logits.index_put_(places, exp_logits.new_zeros(())), logits, rule.cap)
-                expected_weight.mul_(shrink).add_(float32_mm(exp_logits.to(hidden.dtype), weight[tokens]))
+                expected_weight.mul_(shrink).add_(float32_mm(exp_logits.to(hidden.dtype), part))
         logprobs = picked - largest[labels.positions, 0] - total[labels.positions, 0].log()
         ctx.save_for_backward(weight, expected_weight.div_(total), logprobs, picked)
-        ctx.labels, ctx.rule = labels, rule
+        ctx.labels, ctx.rule, ctx.rows = labels, rule, rows
         return logprobs
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None, None, None]:
         weight, expected_weight, logprobs, picked = ctx.saved_tensors
         labels, grad = ctx.labels, grads[0] * ctx.rule.factor
         summed = grad.new_zeros(len(expected_weight)).index_add_(0, labels.positions, grad)
         target_grad = times_slope_(grad - summed[labels.positions] * logprobs.exp(), picked, ctx.rule.cap)
         dhidden = expected_weight * -summed[:, None]
-        dhidden.index_add_(0, labels.positions, weight[labels.targets] * target_grad[:, None])
-        return dhidden.to(weight.dtype), None, None, None
+        dhidden.index_add_(0, labels.positions, _rows_of(weight, labels.targets, ctx.rows) * target_grad[:, None])
+        return dhidden.to(weight.dtype), None, None, None, None
 
 
-def label_logprobs(hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule) -> Tensor:
-    """[labels] in float32, from the states of `labels.nodes`."""
-    return _LogProbs.apply(hidden, head, labels, rule).index_select(0, labels.pairs)
+def _for_rows(
+    logprobs: Tensor, hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule, rows: TokenRows
+) -> Tensor:
+    """Zeros, [pairs], whose gradient in the trainable rows is that of `logprobs`.
+
+    With z the logits, d log p(target) = dz[target] - Σ_v p(v) · dz[v], and only those rows' z depend on them.
+    """
+
+    def logits(products: Tensor, tokens: Tensor) -> Tensor:
+        scaled = (products if head.bias is None else products + head.bias[tokens]) * rule.factor
+        return scaled if rule.cap is None else rule.cap * (scaled / rule.cap).tanh()
+
+    states = hidden[labels.positions].float()
+    targets = rows.over(head.weight.dense(hidden.dtype)[labels.targets].float(), labels.targets)
+    own = logits(torch.linalg.vecdot(states, targets), labels.targets)
+    each = logits(states @ rows.values.float().T, rows.tokens)
+    term = own - torch.linalg.vecdot((each + (logprobs - own)[:, None]).exp().detach(), each)
+    return term - term.detach()
+
+
+def label_logprobs(
+    hidden: Tensor, head: Projection, labels: Labels, rule: LogitRule, rows: TokenRows | None = None
+) -> Tensor:
+    """[labels] in float32, from the states of `labels.nodes`. `rows` replace some of the head's."""
+    logprobs = _LogProbs.apply(hidden, head, labels, rule, rows)
+    if rows and rows.values.requires_grad and torch.is_grad_enabled():
+        logprobs = logprobs + _for_rows(logprobs, hidden.detach(), head, labels, rule, rows)
+    return logprobs.index_select(0, labels.pairs)
