@@ -4,7 +4,7 @@ from lora_ffn.config.study import StudyConfig
 
 
 class Command(StudyConfig):
-    """Train several strategies on the same rows, each at its best lr, and recommend the cheapest good one."""
+    """Train several strategies on the same rows and seeds, and recommend the cheapest good one."""
 
     as_json: bool = False
     """Print only what results.json holds."""

@@ -32,6 +32,7 @@ OLDEST: dict[str, Any] = {
     **{"strategies": ["full", "gate_up", "minimal"], "ranks": [], "equal": "rank", "variants": {}, "lrs": []},
     **{"seeds": [], "metrics": ["loss"], "choose_rows": None, "score_rows": 512, "extract": None},
     **{"max_new_tokens": None, "margin": 0.05, "confidence": 0.95, "lower_is_better": False},
+    **{"min_seeds": 3, "max_seeds": 3},
 }
 
 

@@ -28,9 +28,7 @@ class GridOptions(Options):
     variants: dict[str, dict[str, Any]] = {}
     """Named changes of the options, in place of --strategies and --ranks: '{"plain": {}, "dora": {"dora": true}}'."""
     lrs: list[PositiveFloat] = []
-    """The learning rates among which each variant chooses. By default --lr, a third of it and three times it."""
-    seeds: list[NonNegativeInt] = []
-    """Each variant is trained once per seed. By default --seed and the next two."""
+    """The learning rates among which each variant chooses. By default Muon searches none, and AdamW three."""
 
 
 class ScoringOptions(Options):
@@ -38,8 +36,8 @@ class ScoringOptions(Options):
 
     metrics: list[str] = ["loss"]
     """What to score, as in eval. The first decides. For preference rows, by default reward_accuracy."""
-    choose_rows: PositiveInt | None = None
-    """Held-out rows that choose the learning rates. By default 1 for every 20 rows trained, from 32 to 256."""
+    choose_rows: NonNegativeInt | None = None
+    """Held-out rows that choose rates. By default 1 for every 20 rows trained, from 32 to 256, with --lrs or AdamW."""
     score_rows: PositiveInt = 512
     """The most held-out rows that score the finished trials. None of them chooses."""
     extract: str | None = None
@@ -47,8 +45,14 @@ class ScoringOptions(Options):
 
 
 class VerdictOptions(Options):
-    """How scores become a recommendation. A resumed study may change these."""
+    """How many seeds run, and how their scores become a recommendation. A resumed study may change these."""
 
+    min_seeds: int = Field(default=2, ge=2)
+    """Every variant is trained on this many seeds, counted from --seed."""
+    max_seeds: int = Field(default=5, ge=2, le=100)
+    """The variants in a call that is still close get further seeds, up to this many."""
+    seeds: list[NonNegativeInt] = []
+    """Train every variant on exactly these seeds, in place of --min-seeds and --max-seeds."""
     margin: NonNegativeFloat = 0.05
     """A variant is good enough within this share of the best score."""
     confidence: float = Field(default=0.95, ge=0.5, lt=1)
@@ -56,12 +60,20 @@ class VerdictOptions(Options):
     lower_is_better: bool = False
     """The deciding metric is an error count or a distance. Loss always is."""
 
+    @property
+    def seed_counts(self) -> range:
+        """The numbers of seeds that a variant may end with."""
+        named = len(set(self.seeds))
+        return range(named or self.min_seeds, (named or self.max_seeds) + 1)
+
 
 class StudyConfig(TrainConfig, VerdictOptions, ScoringOptions, GridOptions):
     """Everything that `compare` and `lora-ffn compare` take."""
 
     output: str | None = None
     """The study folder. By default a new one under runs/."""
+    epochs: PositiveFloat | None = None
+    """Of each trial. By default 1, or enough for 40 steps. With AdamW, as in train."""
     overwrite: bool = False
     """Replace the study that --output holds."""
     resume: bool = False
@@ -82,13 +94,17 @@ class StudyConfig(TrainConfig, VerdictOptions, ScoringOptions, GridOptions):
             raise ValueError("--init-adapter fixes the strategy and the rank. Name what to vary in --variants.")
         if self.budget and (self.ranks or self.equal == "parameters"):
             raise ValueError("--budget already sets each strategy's rank. Leave out --ranks and --equal.")
+        if self.min_seeds > self.max_seeds:
+            raise ValueError(f"--min-seeds is {self.min_seeds} and --max-seeds is {self.max_seeds}. Raise --max-seeds.")
         if self.resume and self.overwrite:
             raise ValueError("Pass --resume or --overwrite, not both.")
         return self
 
-    def lrs_around(self, lr: float) -> list[float]:
-        return sorted(set(self.lrs or [lr, *(float(f"{lr * factor:.2g}") for factor in (1 / 3, 3))]))
+    def lrs_for(self, optimizer: str, lr: float) -> list[float]:
+        """The rates to try for a variant whose own is `lr`. Only AdamW's default needs a search."""
+        factors = (1 / 3, 3) if optimizer == "adamw" else ()
+        return sorted(set(self.lrs or [lr, *(float(f"{lr * factor:.2g}") for factor in factors)]))
 
     @property
     def all_seeds(self) -> list[int]:
-        return list(dict.fromkeys(self.seeds or range(self.seed, self.seed + 3)))
+        return list(dict.fromkeys(self.seeds or range(self.seed, self.seed + self.max_seeds)))

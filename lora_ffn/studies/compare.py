@@ -21,8 +21,9 @@ from lora_ffn.rewards.find import find_rewards
 from lora_ffn.studies.folder import STUDY, begin_study, claimed_study, describe, read_study
 from lora_ffn.studies.progress import Progress
 from lora_ffn.studies.report import show_study, write_study
-from lora_ffn.studies.results import StudyResult, caveats, collect
-from lora_ffn.studies.runner import run_trials
+from lora_ffn.studies.results import StudyResult, VariantResult, caveats, collect, standings_of, variant_result
+from lora_ffn.studies.runner import Runner
+from lora_ffn.studies.standings import Standings, add_seeds
 from lora_ffn.studies.trials import Study
 from lora_ffn.studies.variants import plan_variants
 from lora_ffn.training.display import Display
@@ -55,8 +56,8 @@ def compare(
         # The first decides. The loss costs little, so it is always among them.
         named = requested_metrics(config.metrics if metrics is None else metrics, config.extract) | {"loss": "loss"}
         first_seed = earlier.first_seed if earlier else config.all_seeds[0]
-        dates, known = (earlier.template_dates, earlier.data_fingerprints) if earlier else (None, [])
-        variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, dates, known)
+        stored = (earlier.template_dates, earlier.data_fingerprints, earlier.validates) if earlier else ()
+        variants = plan_variants(config, first_seed, given, World(world.device), world.is_main, *stored)
         if (
             variants[0].test.kind in ("pairs", "labelled")
             and metrics is None
@@ -80,9 +81,19 @@ def compare(
         world.from_main(partial(begin_study, folder, config, variants, record))
         if not all(world.gather((folder / STUDY).exists())):
             raise LoraFfnError(f"Not every process can see {folder}. Put --output on a file system that they share.")
-        lrs = run_trials(study, variants, given.model, progress)
+        runner = Runner(study, variants, given.model, progress)
         in_memory = given.rows is not None or given.eval_rows is not None or bool(given.rewards) or not config.model
-        result = collect(study, variants, lrs, next(iter(named)), in_memory)
+
+        def results() -> list[VariantResult]:
+            return [variant_result(study, v, runner.lrs[v.name], runner.counts[v.name], in_memory) for v in variants]
+
+        def run(counts: dict[str, int]) -> Standings:
+            runner.run(counts)
+            return standings_of(study, results())
+
+        # Every process reads the same finished trials, so all add the same seeds, and so does a resumed study.
+        standings = add_seeds([variant.name for variant in variants], config, run)
+        result = collect(study, variants[0], results(), standings)
         world.from_main(partial(write_study, result))
     for caveat in caveats(result) if world.is_main else ():
         logging.getLogger(__name__).warning(caveat)

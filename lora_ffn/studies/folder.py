@@ -45,6 +45,10 @@ class StudyRecord:
     def data_fingerprints(self) -> list[str]:
         return [facts["the data's fingerprint"] for facts in self.variants.values()]
 
+    @property
+    def validates(self) -> bool:
+        return any(facts["the number of choosing rows"] for facts in self.variants.values())
+
 
 def claimed_study(config: StudyConfig) -> AbstractContextManager[Path]:
     def latest() -> Path | None:

@@ -1,54 +1,84 @@
-"""A study's picture: quality against size, differences from the best, and loss curves."""
+"""A study's picture: quality against parameters, seconds and drift, and the training curves."""
 
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib import colormaps, rc_context
+from matplotlib.axes import Axes
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.image import imread, imsave
 from matplotlib.ticker import EngFormatter
 
 from lora_ffn.runs.log import headline
-from lora_ffn.studies.results import StudyResult
+from lora_ffn.studies.results import StudyResult, VariantResult
 from lora_ffn.studies.table import against_best
+from lora_ffn.studies.trials import Trial
 
 MOST_CURVE_POINTS = 200
-MARKERS = "osD^vP"
+MARKERS = {"o": "●", "s": "■", "D": "◆", "^": "▲", "v": "▼", "P": "✚"}
+PANELS = ("Quality against parameters", "Quality against seconds", "Quality against drift", "Training curves")
+# In inches. The panels have fixed places, so that the page can cut them apart and stack them on a phone.
+WIDTH, HEIGHT, LEGEND_ROW, DPI = 4.8, 3.6, 0.25, 150
+LEGEND_COLUMNS = 4
+STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "grid.alpha": 0.25}
 
 
-@rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})
-def draw_study(result: StudyResult, path: Path) -> None:
-    figure = Figure(figsize=(13, 4.4), layout="constrained")
-    quality, gaps, curves = figure.subplots(1, 3)
-    variants = [variant for variant in result.variants if variant.scores]
-    differences, handles = against_best(result), []
-    shown = headline(variants[0].scored[0].log)
-    for index, variant in enumerate(variants):
-        style: dict[str, Any] = {"color": colormaps["tab10"](index % 10), "marker": MARKERS[index % len(MARKERS)]}
-        by_seed = [trial.scores[result.metric] for trial in variant.scored]
-        quality.plot([variant.trainable] * len(by_seed), by_seed, ".", color=style["color"], alpha=0.45)
-        handles += quality.plot(variant.trainable, variant.scores[result.metric], markersize=9, linewidth=0, **style)
+def style_of(index: int) -> dict[str, Any]:
+    return {"color": to_hex(colormaps["tab10"](index % 10)), "marker": list(MARKERS)[index % len(MARKERS)]}
 
-        gap = differences.get(variant.name)
-        gaps.errorbar(gap.mean if gap else 0, index, xerr=gap.high - gap.mean if gap else None, capsize=4, **style)
 
-        losses = np.mean(
-            [[step.figures().get(shown, np.nan) for step in trial.log] for trial in variant.scored], axis=0
-        )
-        parts = np.array_split(np.arange(len(losses)), min(len(losses), MOST_CURVE_POINTS))
-        curves.plot([p.mean() + 1 for p in parts], [losses[p].mean() for p in parts], color=style["color"])
+def drawn(result: StudyResult) -> list[tuple[VariantResult, dict[str, Any]]]:
+    return [(variant, style_of(index)) for index, variant in enumerate(result.variants) if variant.scores]
 
-    quality.set(title="Quality against size (dots are seeds)", xlabel="trainable parameters", ylabel=result.metric)
-    quality.set_xlim(0, 1.1 * max(variant.trainable for variant in variants))
-    quality.xaxis.set_major_formatter(EngFormatter())
-    gaps.axvline(0, color="grey", linewidth=1)
-    gaps.set(title=f"Against the best, {100 * result.confidence:g}% intervals", xlabel=f"difference in {result.metric}")
-    gaps.set_yticks(range(len(variants)), [variant.name for variant in variants])
-    gaps.set_ylim(len(variants) - 0.5, -0.5)
-    curves.set(title=f"Training {shown}, mean over seeds", xlabel="step", ylabel=shown)
-    curves.locator_params(axis="x", integer=True)
-    for axes in (quality, gaps, curves):
-        axes.grid(alpha=0.25)
-    labels = [f"{variant.name}, lr {variant.lr:g}" for variant in variants]
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(5, len(variants)), frameon=False)
-    figure.savefig(path, dpi=130)
+
+@rc_context(STYLE)
+def draw_study(result: StudyResult, path: Path) -> list[bytes]:
+    """Also returns each of the `PANELS` as a PNG of its own."""
+    variants, gaps = drawn(result), against_best(result)
+    height = 2 * HEIGHT + LEGEND_ROW * (1 + np.ceil(len(variants) / LEGEND_COLUMNS))
+    figure = Figure(figsize=(2 * WIDTH, height), dpi=DPI)
+    places = [(row, column) for row in range(2) for column in range(2)]
+    size, seconds, drift, curves = panels = [
+        figure.add_axes((0.095 + column / 2, 1 - (row + 0.84) * HEIGHT / height, 0.385, 0.73 * HEIGHT / height))
+        for row, column in places
+    ]
+    shown = headline(variants[0][0].scored[0].log)
+    shared = min(len(variant.scored) for variant, _ in variants)  # a seed sets the rows of each step
+    for variant, style in variants:
+        gap = gaps.get(variant.name)
+        reach = gap.high - gap.mean if gap and np.isfinite(gap.high) else None
+        for axes, x in ((size, variant.trainable), (seconds, variant.train_seconds), (drift, variant.drift)):
+            if x is not None:
+                axes.errorbar(x, gap.mean if gap else 0, reach, capsize=4, markersize=7, linestyle="", **style)
+        _draw_curve(curves, variant.scored[:shared], shown, style["color"])
+
+    for axes, label in ((size, "trainable parameters"), (seconds, "seconds of training"), (drift, "drift, in nats")):
+        axes.axhline(0, color="grey", linewidth=1, zorder=0)
+        axes.set(xlabel=label, ylabel=f"{result.metric} less the best's", xlim=(0, 1.1 * axes.get_xlim()[1]))
+        axes.locator_params(nbins=5)
+    size.xaxis.set_major_formatter(EngFormatter())
+    curves.set(xlabel="step", ylabel=shown)
+    curves.locator_params(axis="x", integer=True, nbins=5)
+    for axes, title in zip(panels, PANELS, strict=True):
+        axes.set_title(title, y=1)
+        axes.grid()
+    names = [variant.name for variant, _ in variants]
+    figure.legend([bars[0] for bars in size.containers], names, loc="lower center", ncols=LEGEND_COLUMNS, frameon=False)
+    figure.savefig(path, dpi=DPI)
+
+    pixels, tall, wide = imread(path), round(HEIGHT * DPI), round(WIDTH * DPI)
+    return [_png(pixels[row * tall :, column * wide :][:tall, :wide]) for row, column in places]
+
+
+def _draw_curve(axes: Axes, trials: list[Trial], figure: str, color: str) -> None:
+    values = np.mean([[step.figures().get(figure, np.nan) for step in trial.log] for trial in trials], axis=0)
+    parts = np.array_split(np.arange(len(values)), min(len(values), MOST_CURVE_POINTS))
+    axes.plot([part.mean() + 1 for part in parts], [values[part].mean() for part in parts], color=color)
+
+
+def _png(pixels: np.ndarray) -> bytes:
+    imsave(buffer := BytesIO(), pixels, format="png")
+    return buffer.getvalue()

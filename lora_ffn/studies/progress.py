@@ -1,8 +1,7 @@
 """What a study shows while it runs: its plan, each trial's outcome, and the time that it expects to take."""
 
 import time
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 
 import rich.progress
 
@@ -23,26 +22,39 @@ class Progress:
     variants: list[Variant]
     processes: int
     next_line: float = 0.0
+    _bar: rich.progress.Progress = field(init=False)
 
     def plan(self, metrics: list[str]) -> None:
         first = self.variants[0]
-        data = first.job.data
+        data, config = first.job.data, self.study.config
+        validation = f"{len(first.validation):,} for validation, " if first.validation else ""
+        rates = f"lr {', '.join(f'{lr:g}' for lr in first.lrs)}; " if len(first.lrs) > 1 else ""
+        fewest, most = config.seed_counts[0], config.seed_counts[-1]
+        further = f", and up to {most - fewest} more for close calls" if most > fewest else ""
         self.display.show(
             {
                 "Model": first.job.config.model or "a loaded model",
                 **({"Data": DEMO} if data.demo else {}),
-                "Rows": f"{len(data.train):,} to train on, {len(first.validation):,} for validation, "
+                "Rows": f"{len(data.train):,} to train on, {validation}"
                 f"{len(first.test):,} to test by {', '.join(metrics)}",
                 "Variants": ", ".join(f"{v.name} ({v.job.plan.trainable:,})" for v in self.variants),
-                "Trials": f"{first.job.schedule.steps:,} steps; lr {', '.join(f'{lr:g}' for lr in first.lrs)}; "
-                f"seeds {', '.join(map(str, self.study.seeds))}",
+                "Trials": f"{first.job.schedule.steps:,} steps; {rates}"
+                f"seeds {', '.join(map(str, self.study.seeds(fewest)))}{further}",
                 "Output": str(self.study.folder),
             }
         )
 
+    def begin_round(self, tasks: list[tuple[Variant, int]], first: bool) -> None:
+        """`tasks` are variants and seeds."""
+        steps = sum(self._steps_left(*task) for task in tasks)
+        self._bar = progress_bar(steps / self.processes)
+        if steps and not first:
+            self.display.show({"Close": f"another seed for {', '.join(variant.name for variant, _ in tasks)}"})
+
     def on_step(self, step: Step) -> None:
         if (left := advance(self._bar)) and time.monotonic() >= self.next_line:
-            self.display.show({"Time": f"about {left} left"})
+            scope = " in this round of seeds" if len(self.study.config.seed_counts) > 1 else ""
+            self.display.show({"Time": f"about {left} left{scope}"})
             self.next_line = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def on_trial(self, trial: Trial) -> None:
@@ -56,11 +68,6 @@ class Progress:
             figure = f"reward {0 - loss:.4g}" if self.study.rewards else f"loss {loss:.4g}"
             outcome = f"validation {figure} at step {len(trial.log)}"
         self.display.show({"Trial": f"{trial.variant}, lr {trial.lr:g}, seed {trial.seed}: {outcome}"})
-
-    @cached_property  # counted at the first step, when --overwrite has cleared the earlier trials away
-    def _bar(self) -> rich.progress.Progress:
-        steps = sum(self._steps_left(variant, seed) for variant in self.variants for seed in self.study.seeds)
-        return progress_bar(steps / self.processes)
 
     def _steps_left(self, variant: Variant, seed: int) -> float:
         trials = [read_trial(self.study.folder, variant.name, lr, seed) for lr in variant.lrs]

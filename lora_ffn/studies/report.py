@@ -15,7 +15,7 @@ from rich.text import Text
 from lora_ffn.outputs.spreadsheet import write_csv
 from lora_ffn.storage import atomic_write
 from lora_ffn.studies.folder import CSV, JSON, PICTURE, REPORT
-from lora_ffn.studies.plots import draw_study
+from lora_ffn.studies.plots import MARKERS, PANELS, draw_study, drawn
 from lora_ffn.studies.results import StudyResult, caveats
 from lora_ffn.studies.table import interval, trial_rows, variant_rows
 from lora_ffn.studies.variants import REPEAT, needs_config_file
@@ -30,14 +30,15 @@ def write_study(result: StudyResult) -> None:
     with atomic_write(result.output) as stage:
         write_csv(stage / CSV, trial_rows(result))
         (stage / JSON).write_text(study_json(result) + "\n", encoding="utf-8")
-        draw_study(result, stage / PICTURE)
-        (stage / REPORT).write_text(_page(result, (stage / PICTURE).read_bytes()), encoding="utf-8")
+        panels = draw_study(result, stage / PICTURE)
+        (stage / REPORT).write_text(_page(result, panels), encoding="utf-8")
 
 
 def show_study(result: StudyResult, display: Display) -> None:
     rows, best = variant_rows(result), result.recommended
-    headings = [heading for heading in rows[0] if heading != "Formula" and "memory" not in heading]
-    table = Table(*(Column(Text(heading), overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
+    headings = [heading for heading in rows[0] if heading not in ("Formula", "lr") and "memory" not in heading]
+    columns = (Column(Text(heading), overflow="fold") for heading in headings)
+    table = Table(*columns, box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     for row in rows:
         table.add_row(*(Text(row[heading]) for heading in headings))
     display.console.print(table)
@@ -61,14 +62,15 @@ def study_json(result: StudyResult) -> str:
     return to_json(summary, indent=2, inf_nan_mode="null").decode()
 
 
-def _page(result: StudyResult, picture: bytes) -> str:
+def _page(result: StudyResult, panels: list[bytes]) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8"))
     answers = {v.name: t.answers for v in result.variants for t in v.trials if t.answers and t.lr == v.lr}
     return template.render(
         study=result,
         caveats=caveats(result),
-        picture=base64.b64encode(picture).decode(),
+        panels={title: base64.b64encode(panel).decode() for title, panel in zip(PANELS, panels, strict=True)},
+        legend=[(variant.name, style["color"], MARKERS[style["marker"]]) for variant, style in drawn(result)],
         variants=variant_rows(result),
         differences=[(d, interval(d)) for d in result.verdict.differences],
         answering=list(answers),

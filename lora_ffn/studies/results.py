@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from lora_ffn.errors import LoraFfnError
+from lora_ffn.studies.standings import Standings
 from lora_ffn.studies.trials import Study, Trial, read_trial, trial_folder
 from lora_ffn.studies.variants import Variant, repeat_command, train_options
 from lora_ffn.studies.verdict import Verdict, judge
+from lora_ffn.training.loop import Diverged
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,13 @@ class VariantResult:
     """Every trial, the losing rates' included."""
     scored: list[Trial] = field(repr=False)
     """The finished trials at the winning rate, by seed."""
+    drift: float | None = None
+    """The mean over those that record one."""
+
+    @property
+    def train_seconds(self) -> float:
+        """The mean of the scored trials."""
+        return float(np.mean([trial.train_seconds for trial in self.scored]))
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class StudyResult:
     """The one that decides."""
     confidence: float
     seeds: list[int]
+    """All that ran. A variant that was in no close call has only the first of them."""
     train_rows: int
     choose_rows: int
     score_rows: int
@@ -68,25 +77,31 @@ class StudyResult:
         return [trial for variant in self.variants for trial in variant.trials]
 
 
-def collect(
-    study: Study, variants: list[Variant], lrs: dict[str, float | None], metric: str, in_memory: bool
-) -> StudyResult:
-    results = [_variant_result(study, variant, lrs[variant.name], in_memory) for variant in variants]
-    # Of a function that returns several figures, the first decides.
-    metric = next((name for v in results for name in v.scores if name.partition("/")[0] == metric), metric)
+def standings_of(study: Study, results: list[VariantResult]) -> Standings:
+    metric = _deciding(study, results)
     scores = {v.name: np.array([trial.row_scores[metric] for trial in v.scored]) for v in results if v.scores}
     if not scores:
-        raise LoraFfnError("Every variant diverged. Add lower --lrs, with --resume.")
-    trials, first = [trial for result in results for trial in result.trials], variants[0]
+        raise Diverged("Every variant diverged. Pass a lower rate in --lrs, with --resume.")
+    return Standings.of(scores, {result.name: result.trainable for result in results}, metric, study.config)
+
+
+def _deciding(study: Study, results: list[VariantResult]) -> str:
+    """The first metric. Of a function that returns several figures, the first of those."""
+    metric = next(iter(study.metrics))
+    return next((name for v in results for name in v.scores if name.partition("/")[0] == metric), metric)
+
+
+def collect(study: Study, first: Variant, results: list[VariantResult], standings: Standings) -> StudyResult:
+    trials, metric = [trial for result in results for trial in result.trials], _deciding(study, results)
     return StudyResult(
         output=study.folder,
-        verdict=judge(scores, {result.name: result.trainable for result in results}, metric, study.config),
+        verdict=judge(standings, metric),
         variants=results,
         model=first.job.config.model or "a loaded model",
         demo=first.job.data.demo,
         metric=metric,
         confidence=study.config.confidence,
-        seeds=study.config.all_seeds,
+        seeds=study.config.all_seeds[: standings.differences.seeds.max()],
         train_rows=len(first.job.data.train),
         choose_rows=len(first.validation),
         score_rows=len(first.test),
@@ -104,7 +119,7 @@ def caveats(result: StudyResult) -> list[str]:
     if len(result.seeds) == 1:
         notes.append("With one seed, the intervals cover the choice of rows only.")
     if diverged := [variant.name for variant in result.variants if not variant.scores]:
-        notes.append(f"Left out of the comparison because trials diverged: {', '.join(diverged)}. Try lower --lrs.")
+        notes.append(f"Left out of the comparison because trials diverged: {', '.join(diverged)}. Try a lower rate.")
     tried = {variant.name: {trial.lr for trial in variant.trials} for variant in result.variants}
     for edge, end, further in (("highest", max, "higher"), ("lowest", min, "lower")):
         if names := [v.name for v in result.variants if len(tried[v.name]) > 1 and v.lr == end(tried[v.name])]:
@@ -117,7 +132,7 @@ def _unsteady(result: StudyResult) -> list[str]:
     losses = {v.name: [trial.scores["loss"] for trial in v.scored] for v in result.variants if "loss" in v.scores}
     return [
         f"The loss of {name} runs from {min(own):.3g} to {max(own):.3g} over the seeds, which widens every interval. "
-        "Its lr may be too high: --resume with lower --lrs, or without it."
+        "Its lr may be too high: --resume with a lower one in --lrs, or without it."
         for name, own in losses.items()
         if _is_unsteady(own, [other for key, other in losses.items() if key != name])
     ]
@@ -128,8 +143,9 @@ def _is_unsteady(own: list[float], others: list[list[float]]) -> bool:
     return bool(others and spread > min(own) / 4 and spread > 4 * max(map(np.ptp, others)))
 
 
-def _variant_result(study: Study, variant: Variant, lr: float | None, in_memory: bool) -> VariantResult:
-    seeds, plan = study.config.all_seeds, variant.job.plan
+def variant_result(study: Study, variant: Variant, lr: float | None, count: int, in_memory: bool) -> VariantResult:
+    """From the variant's trials on `count` seeds."""
+    seeds, plan = study.config.all_seeds[:count], variant.job.plan
     ran = [(tried, study.first_seed) for tried in variant.lrs] + [(lr, seed) for seed in seeds if lr]
     trials = {key: read_trial(study.folder, variant.name, *key) for key in ran}
     scored = [trials[lr, seed] for seed in seeds if lr and trials[lr, seed].status == "finished"]
@@ -138,6 +154,7 @@ def _variant_result(study: Study, variant: Variant, lr: float | None, in_memory:
         if len(scored) == len(seeds)
         else []
     )
+    drifts = [trial.drift for trial in scored if trial.drift is not None]
     options = train_options(variant.trial(lr, study.first_seed).config) if lr else {}
     folder = trial_folder(study.folder, variant.name, lr, study.first_seed) if lr else None
     return VariantResult(
@@ -155,4 +172,5 @@ def _variant_result(study: Study, variant: Variant, lr: float | None, in_memory:
         command=repeat_command(options, folder) if folder and not in_memory else None,
         trials=list(trials.values()),
         scored=scored,
+        drift=float(np.mean(drifts)) if drifts else None,
     )

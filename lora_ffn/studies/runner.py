@@ -30,6 +30,7 @@ from lora_ffn.studies.progress import Progress
 from lora_ffn.studies.trials import TRIALS, Study, Trial, folder_name, read_trial, trial_folder, write_trial
 from lora_ffn.studies.variants import Variant, key_of
 from lora_ffn.training.checkpoints import newest_checkpoint
+from lora_ffn.training.drift import drift
 from lora_ffn.training.folder import begin_run, finish_run
 from lora_ffn.training.job import Job, load_base, open_trainer
 from lora_ffn.training.loop import Diverged, Tensors, Trainer
@@ -40,34 +41,53 @@ from lora_ffn.training.stopping import Interrupted, stopping_on_signals
 SECONDS_BETWEEN_TRIES = 0.5
 
 
-def run_trials(study: Study, variants: list[Variant], loaded: Any, progress: Progress) -> dict[str, float | None]:
-    """Returns each variant's rate, or None where all diverge, once every trial has ended on some process."""
-    bases: dict[str, Any] = {}
+class Runner:
+    """Runs a study's trials round by round, on a base that stays loaded."""
 
-    def base_for(job: Job) -> Any:
+    def __init__(self, study: Study, variants: list[Variant], loaded: Any, progress: Progress) -> None:
+        self.study, self.variants, self.loaded, self.progress = study, variants, loaded, progress
+        self.lrs: dict[str, float | None] = {}
+        """Each variant's rate, or None where all diverge."""
+        self.counts: dict[str, int] = {}
+        """Each variant's number of seeds so far."""
+        self._bases: dict[str, Any] = {}
+
+    def run(self, counts: dict[str, int]) -> None:
+        """Returns once each variant's trials on that many seeds have ended, on some process."""
+        waiting = [
+            (variant, seed)
+            for seed in self.study.seeds(max(counts.values()))
+            for variant in self.variants
+            if seed in self.study.seeds(counts[variant.name])
+            and not (self.counts and seed in self.study.seeds(self.counts[variant.name]))
+        ]
+        self.progress.begin_round(waiting, first=not self.counts)
+        while waiting:
+            if ended := next((task for task in waiting if self._ends(*task)), None):
+                waiting = [task for task in waiting if task is not ended]
+            else:
+                time.sleep(SECONDS_BETWEEN_TRIES)
+        self.counts = counts
+
+    def _ends(self, variant: Variant, seed: int) -> bool:
+        """False if the trials must wait for another process."""
+        if seed != self.study.first_seed and variant.name not in self.lrs:
+            return False
+        with suppress(Timeout), Trials(self.study, variant, seed, self._base_for, self.progress).claimed() as trials:
+            if seed == self.study.first_seed:
+                ranked = search.rank(variant.lrs, variant.job.schedule.steps, trials.validation_loss)
+                self.lrs[variant.name] = next(filter(trials.finishes, ranked), None)
+            elif lr := self.lrs[variant.name]:
+                trials.finishes(lr)
+            return True
+        return False
+
+    def _base_for(self, job: Job) -> Any:
         """Loaded once, unless variants differ in it. One is held at a time."""
-        if (key := key_of(job.config, ModelOptions)) not in bases:
-            bases.clear()
-            bases[key] = load_base(job) if loaded is None else loaded
-        return bases[key]
-
-    waiting = [(variant, seed) for seed in study.seeds for variant in variants]
-    lrs: dict[str, float | None] = {}
-    while waiting:
-        for variant, seed in waiting:
-            if seed != study.first_seed and variant.name not in lrs:
-                continue
-            with suppress(Timeout), Trials(study, variant, seed, base_for, progress).claimed() as trials:
-                if seed == study.first_seed:
-                    ranked = search.rank(variant.lrs, variant.job.schedule.steps, trials.validation_loss)
-                    lrs[variant.name] = next(filter(trials.finishes, ranked), None)
-                elif lr := lrs[variant.name]:
-                    trials.finishes(lr)
-                waiting = [task for task in waiting if (task[0].name, task[1]) != (variant.name, seed)]
-                break
-        else:
-            time.sleep(SECONDS_BETWEEN_TRIES)
-    return lrs
+        if (key := key_of(job.config, ModelOptions)) not in self._bases:
+            self._bases.clear()
+            self._bases[key] = load_base(job) if self.loaded is None else self.loaded
+        return self._bases[key]
 
 
 class Trials:
@@ -117,7 +137,7 @@ class Trials:
         """Train from the trial's checkpoint up to `step`, measure it there, and store the outcome."""
         job, folder = self.variant.trial(trial.lr, self.seed), self._folder(trial.lr)
         first, record, initial = self._start
-        trainer = job.trainer(first.model, self.variant.validation, first)
+        trainer = job.trainer(first.model, self.variant.validation or self.variant.test, first)
         saved = newest_checkpoint(folder)
         if saved and len(saved.log) <= step:
             trainer.load(saved)
@@ -161,6 +181,7 @@ class Trials:
         except LoraFfnError:
             trainer.evaluate()  # raises Diverged if the last update broke the adapter
             raise
+        results["drift"] = drift(trainer.model, job.data.tokenizer)
         samples = config.samples if self.seed == self.study.first_seed else 0
         trial = replace(
             trial,
@@ -170,6 +191,7 @@ class Trials:
             answers=sample_answers(trainer.model, job.chat, rows.without_bad(), samples, config.sample_tokens),
             score_seconds=time.perf_counter() - start,
             peak_memory=results["peak_memory"],
+            drift=results["drift"],
         )
         record = replace(job.record(trainer, self._start[1].base), results=results)
         finish_run(self._folder(trial.lr), job, trainer, record, curve=False)

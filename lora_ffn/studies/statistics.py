@@ -1,60 +1,94 @@
 """Paired confidence intervals for differences between variants, over seeds and rows at once."""
 
-from dataclasses import dataclass
-from math import comb, sqrt
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import comb
+from typing import Self
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
+
+# Both were set by simulation, so that the intervals hold where one or two variants are far noisier than the rest.
+ALIKE = 2  # a pair's variance over seeds may be this many times that of the other variants, and still share theirs
+MOST_POOLED = 2.5  # the pool counts for at most this many pairs' degrees of freedom
 
 
 @dataclass(frozen=True)
 class Differences:
-    """`mean[a, b]` is variant a's score less variant b's, give or take `half_width[a, b]`."""
+    """`mean[a, b]` is variant a's score less variant b's, on the `seeds[a, b]` seeds that both have."""
 
     mean: np.ndarray
-    half_width: np.ndarray
+    seed_variance: np.ndarray
+    """Of one seed's difference, over all rows."""
+    row_variance: np.ndarray
+    """Of one row's difference, over those seeds."""
+    seeds: np.ndarray
+    rows: int
 
-    @property
-    def low(self) -> np.ndarray:
-        return self.mean - self.half_width
+    @classmethod
+    def of(cls, scores: Sequence[np.ndarray]) -> Self:
+        """From each variant's scores [seeds, rows]. One with fewer seeds has the first of the others'."""
+        counts = np.array([len(own) for own in scores])
+        mean, seed_variance, row_variance = np.zeros((3, len(scores), len(scores)))
+        for count in np.unique(counts):
+            having = np.flatnonzero(counts >= count)
+            table, block = np.stack([scores[index][:count] for index in having]), np.ix_(having, having)
+            by_seed, by_row = (means[:, None] - means for means in (table.mean(axis=2), table.mean(axis=1)))
+            mean[block] = by_seed.mean(axis=-1)
+            seed_variance[block], row_variance[block] = _variance(by_seed), _variance(by_row)
+        return cls(mean, seed_variance, row_variance, np.minimum.outer(counts, counts), scores[0].shape[1])
 
-    @property
-    def high(self) -> np.ndarray:
-        return self.mean + self.half_width
+    def extended(self, seeds: int, rows: int) -> Self:
+        """The same means and variances, had they come from more evidence."""
+        return replace(self, seeds=np.maximum(self.seeds, seeds), rows=rows)
+
+    def half_widths(self, confidence: float, *, sequential: bool = False) -> np.ndarray:
+        """Of intervals that hold for all pairs together, and if `sequential`, for all numbers of seeds too.
+
+        Every seed is scored on the same rows, so seeds and rows are crossed, and neither averages the other away. Each
+        gets a half-width from its own variance and degrees of freedom, and these add in squares (Banerjee's interval,
+        which stays valid with two or three seeds, where Satterthwaite's does not). One seed shows no variance between
+        seeds: its intervals cover the rows alone.
+        """
+        apart = ~np.eye(len(self.mean), dtype=bool)
+        if self.rows < 2 or len(self.mean) < 2:
+            return np.where(apart, np.inf, 0)
+        error, pairs = 1 - confidence, comb(len(self.mean), 2)
+        squares = _t(self.rows - 1, error / pairs) ** 2 * self.row_variance / self.rows
+        if self.seeds.min() > 1:
+            spent = error * self._share(sequential)
+            pooled, freedom, excess = self._pool()
+            squares += _t(freedom, spent / pairs) ** 2 * pooled / self.seeds
+            squares += _t(self.seeds - 1, spent) ** 2 * excess / self.seeds
+        return np.sqrt(squares) * apart
+
+    def _share(self, sequential: bool) -> np.ndarray | float:
+        """The share of the error that the seeds' part of each interval may take."""
+        if sequential:  # 1/4 with two seeds, 3/20 with three, 1/10... These add up to 1, so a study may always go on.
+            return 3 / ((self.seeds + 1) * (self.seeds + 2))
+        return 1 - 1 / self.seeds if len(self.seeds) > 2 else 1  # the rest covers a pool that is alike only by luck
+
+    def _pool(self) -> tuple[float, float, np.ndarray]:
+        """The variance over seeds that all pairs share, its degrees of freedom, and each pair's excess.
+
+        A pair's few seeds say little about their variance, so all pairs pool it. But the pool would hide one unsteady
+        variant. So what a pair has beyond `ALIKE` times the pool without either one of its variants is its own.
+        """
+        spare = self.seeds.diagonal() - 1
+        weights = self.seeds - 1 - np.diag(spare)
+        sums = weights * self.seed_variance
+        excess = np.zeros_like(sums)
+        if len(sums) > 2:
+            without = (sums.sum() - 2 * sums.sum(axis=1)) / (weights.sum() - 2 * weights.sum(axis=1))
+            excess = np.maximum(0, self.seed_variance - ALIKE * np.minimum.outer(without, without))
+        freedom = min(spare.sum() - spare.max(), MOST_POOLED * np.sort(spare)[-2])
+        return sums.sum() / weights.sum(), freedom, excess
 
 
-def paired_differences(scores: np.ndarray, confidence: float) -> Differences:
-    """Intervals for all pairs of variants that hold together, from scores [variants, seeds, rows].
-
-    Every seed is scored on the same rows, so seeds and rows are crossed, and neither averages the other away. Each
-    gets a half-width from its own variance and degrees of freedom, and the two add in squares (Banerjee's interval,
-    which stays valid with two or three seeds, where Satterthwaite's does not). One seed shows no variance between
-    seeds: its intervals cover the rows alone.
-    """
-    variants, seeds, rows = scores.shape
-    pairs = scores[:, None] - scores[None, :]
-    mean = pairs.mean(axis=(2, 3))
-    if variants < 2:
-        return Differences(mean, np.zeros_like(mean))
-    if rows < 2:
-        return Differences(mean, np.where(np.eye(variants), 0, np.inf))
-
-    error = 1 - confidence
-    error_per_pair = error / comb(variants, 2)
-    over_rows = _half_width(pairs.mean(axis=2).var(axis=-1, ddof=1) / rows, rows - 1, error_per_pair)
-    if seeds < 2:
-        return Differences(mean, over_rows)
-
-    # A pair's few seeds say little about their variance, so the pairs pool it. A pair that is noisier than the
-    # pool keeps its own interval, at a level that holds the overall error in simulations with unequal variances.
-    own = pairs.mean(axis=3).var(axis=-1, ddof=1) / seeds
-    pooled = own.sum() / (variants * (variants - 1)) * (1 - np.eye(variants))
-    over_seeds = np.maximum(
-        _half_width(pooled, (variants - 1) * (seeds - 1), error_per_pair),
-        _half_width(own, seeds - 1, error / sqrt(variants - 1)),
-    )
-    return Differences(mean, np.hypot(over_rows, over_seeds))
+def _variance(values: np.ndarray) -> np.ndarray | float:
+    return values.var(axis=-1, ddof=1) if values.shape[-1] > 1 else 0.0
 
 
-def _half_width(variance: np.ndarray, degrees_of_freedom: int, error: float) -> np.ndarray:
-    return stats.t.isf(error / 2, degrees_of_freedom) * np.sqrt(variance)
+def _t(degrees_of_freedom: np.ndarray | float, error: np.ndarray | float) -> np.ndarray:
+    """The two-sided critical value."""
+    return -stdtrit(degrees_of_freedom, error / 2)

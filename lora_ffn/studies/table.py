@@ -1,6 +1,5 @@
 """A study's results as rows: one a trial for results.csv, one a variant for people."""
 
-from statistics import mean
 from typing import Any
 
 from lora_ffn.engine.memory import BYTES_PER_PARAMETER
@@ -29,6 +28,7 @@ def trial_rows(result: StudyResult) -> list[dict[str, Any]]:
             "choose_seconds": trial.choose_seconds,
             "score_seconds": trial.score_seconds,
             "peak_memory": trial.peak_memory,
+            "drift": trial.drift,
             "folder": trial_folder(result.output, variant.name, trial.lr, trial.seed)
             .relative_to(result.output)
             .as_posix(),
@@ -68,17 +68,19 @@ def variant_rows(result: StudyResult) -> list[dict[str, str]]:
     return [
         {
             "Variant": variant.name,
-            "Formula": variant.formula,
             "Trainable": f"{variant.trainable:,}",
             "lr": f"{variant.lr:g}" if variant.lr else "",
+            "Seeds": str(len(variant.scored)),
             **{
                 name: f"{variant.scores[name]:.4g}" if name in variant.scores else ""
                 for name in result.recommended.scores
             },
             f"Against the best ({100 * result.confidence:g}%)": gap(variant),
-            "Time": f"{mean(trial.train_seconds for trial in variant.scored):,.1f} s" if variant.scored else "",
+            "Time": f"{variant.train_seconds:,.1f} s" if variant.scored else "",
+            "Drift": "" if variant.drift is None else f"{variant.drift:.2g}",
             "Adapter memory": byte_size(variant.trainable * BYTES_PER_PARAMETER),
             "Peak memory": byte_size(max(t.peak_memory or 0 for t in variant.scored)) if variant.scored else "",
+            "Formula": variant.formula,
         }
         for variant in result.variants
     ]

@@ -39,6 +39,8 @@ class Trial:
     choose_seconds: float = 0.0
     score_seconds: float = 0.0
     peak_memory: int | None = None
+    drift: float | None = None
+    """KL(base ‖ adapted) a token on general text, in nats. The oldest trials have none."""
 
     @property
     def train_seconds(self) -> float:
@@ -80,6 +82,6 @@ class Study:
     rewards: Sequence[Reward] = ()
     """If there are any, they score the trials."""
 
-    @property
-    def seeds(self) -> list[int]:
-        return list(dict.fromkeys([self.first_seed, *self.config.all_seeds]))
+    def seeds(self, count: int) -> list[int]:
+        """Those that run for a variant with `count` seeds in the comparison. The first seed always does."""
+        return list(dict.fromkeys([self.first_seed, *self.config.all_seeds[:count]]))

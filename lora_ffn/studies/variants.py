@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import math
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from lora_ffn.loading.arguments import Given
 from lora_ffn.objectives.table import asked_rows
 from lora_ffn.terminal import quote
 from lora_ffn.training.job import Job, plan_job
-from lora_ffn.training.schedule import Schedule
+from lora_ffn.training.schedule import FEWEST_STEPS, Schedule
 
 REPEAT = "repeat.yaml"
 _SAME_FOR_ALL = (
@@ -54,8 +55,12 @@ def plan_variants(
     notify: bool,
     dates: dict[str, str | None] | None = None,
     fingerprints: Container[str] = (),
+    validates: bool | None = None,
 ) -> list[Variant]:
-    """Variants that read the data alike share its tokens. `dates` and `fingerprints` are a resumed study's."""
+    """Variants that read the data alike share its tokens.
+
+    `dates` and `fingerprints` are a resumed study's, and `validates` is whether it set rows aside to choose rates.
+    """
     split_seed = first_seed if study.split_seed is None else study.split_seed
     base = TrainConfig.part_of(
         study, seed=first_seed, split_seed=split_seed, output=None, resume=False, overwrite=False
@@ -71,7 +76,7 @@ def plan_variants(
         prepared[key] = job.data
         return job
 
-    jobs = {}
+    jobs, one_epoch = {}, _takes_one_epoch(study)
     for name, changes in (study.variants or _grid(study)).items():
         try:
             config = _changed(base, changes, given)
@@ -82,15 +87,17 @@ def plan_variants(
             if study.equal == "parameters":
                 config = config.replace(budget=plan(config.replace(strategy=base.strategy)).plan.trainable)
             job = plan(config)
+            if one_epoch:  # planned again, because the default rate follows the length
+                job = plan(config.replace(epochs=math.ceil(FEWEST_STEPS / job.schedule.steps_per_epoch)))
         except LoraFfnError as error:
             raise LoraFfnError(f'Variant "{name}": {error}' if study.variants else str(error)) from None
         if config.budget and not config.init_adapter:
             job = replace(job, config=job.config.replace(budget=None, rank=job.plan.rank, alpha=job.plan.alpha))
-        lrs = [job.schedule.peak_lr] if "lr" in changes else study.lrs_around(job.schedule.peak_lr)
+        lr = job.schedule.peak_lr
+        lrs = [lr] if "lr" in changes else study.lrs_for(config.optimizer, lr)
         jobs[name if study.variants else f"{config.strategy}-r{job.plan.rank}"] = job, lrs
 
-    trained = Schedule(base, len(next(iter(prepared.values())).train)).steps * base.batch_size
-    sizes = study.choose_rows or min(256, max(32, trained // 20)), study.score_rows
+    sizes = _validation_rows(study, list(jobs.values()), base, validates), study.score_rows
     variants = [Variant(name, job, lrs, *_held_out(job, *sizes, split_seed)) for name, (job, lrs) in jobs.items()]
     for notice in dict.fromkeys(notice for data in prepared.values() for notice in data.notices if notify):
         logging.getLogger(__name__).warning(notice)
@@ -99,6 +106,32 @@ def plan_variants(
 
 def key_of(config: TrainConfig, part: type[Options]) -> str:
     return config.model_dump_json(include=set(part.model_fields))
+
+
+def _takes_one_epoch(study: StudyConfig) -> bool:
+    """Where no length is named, three seeds of one epoch say more than one seed of three. AdamW is too slow for it."""
+    named = {name.replace("-", "_") for changes in study.variants.values() for name in changes}
+    return study.optimizer != "adamw" and not (study.epochs or study.max_steps or named & {"epochs", "max_steps"})
+
+
+def _validation_rows(
+    study: StudyConfig, jobs: list[tuple[Job, list[float]]], base: TrainConfig, validates: bool | None
+) -> int:
+    """Where no rate is to be chosen, all held-out rows can score the trials."""
+    searches = any(len(lrs) > 1 for _, lrs in jobs)
+    if validates is None:
+        may_search = searches or study.lrs or study.optimizer == "adamw"
+        validates = bool(may_search if study.choose_rows is None else study.choose_rows)
+    if searches and not validates:
+        raise LoraFfnError(
+            "This study sets no rows aside to choose among rates. Pass one rate in --lrs, or start a new study in "
+            "another --output without --choose-rows 0."
+        )
+    if not validates or study.choose_rows is not None:
+        return study.choose_rows or 0
+    first = jobs[0][0]
+    steps = first.schedule.steps if _takes_one_epoch(study) else Schedule(base, len(first.data.train)).steps
+    return min(256, max(32, steps * base.batch_size // 20))
 
 
 def _grid(study: StudyConfig) -> dict[str, dict[str, Any]]:
@@ -125,14 +158,13 @@ def _changed(base: TrainConfig, changes: dict[str, Any], given: Given) -> TrainC
 def _held_out(job: Job, validation_rows: int, test_rows: int, seed: int) -> tuple[Corpus, Corpus]:
     """The validation rows and the test rows, with no prompt among both."""
     if held_out := job.data.held_out:
-        test, validation = held_out.split(0.5, seed, validation_rows)
+        test, validation = held_out.split(0.5 if validation_rows else 0, seed, validation_rows)
         if len(test) > test_rows:
             _, test = test.split(test_rows / len(test), seed)
-        if validation and test:
+        if test and (validation if validation_rows else len(set(test.groups)) > 1):
             return validation, test
     raise LoraFfnError(
-        "A study needs held-out rows with at least two different prompts, one for validation and one to test on. "
-        "Pass --eval-data, or raise --eval-fraction."
+        "A study needs held-out rows with at least two different prompts. Pass --eval-data, or raise --eval-fraction."
     )
 
 

@@ -1,14 +1,14 @@
-"""From scores to a recommendation: the cheapest variant that is shown to be good enough, or none."""
+"""The standings as a recommendation: the cheapest variant that is shown to be good enough, or what would show it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal
 
-import numpy as np
+from lora_ffn.studies.standings import Standings
 
-from lora_ffn.config.study import VerdictOptions
-from lora_ffn.studies.statistics import Differences, paired_differences
+MORE_SEEDS = 8  # beyond so many more, the advice is more rows
+ROW_MULTIPLES = (1, 2, 4, 8, 16, 32)
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,13 @@ class Difference:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    seeds: int
+    row_multiple: int
+    """Of the present test rows."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     kind: Literal["winner", "good_enough", "too_thin"]
     """winner: it beats every other variant. good_enough: it is the cheapest within the margin of the best."""
@@ -30,52 +37,63 @@ class Verdict:
     """The recommended variant, or where the evidence is too thin, the one that happened to score best."""
     sentence: str
     differences: list[Difference]
+    """Of all pairs, starting with those of the variant that scored best."""
+    needed: Evidence | None = None
+    """What would settle a thin verdict, if the differences and their variances stayed as they are."""
 
 
-def judge(
-    scores: Mapping[str, np.ndarray], trainable: Mapping[str, int], metric: str, options: VerdictOptions
-) -> Verdict:
-    """`scores[variant]` is [seeds, rows].
-
-    A variant is recommended when no interval lets another lead it by more than the margin, and each cheaper one is
-    shown to be behind. So without a true difference, a dearer variant is recommended only if an interval fails.
-    """
-    sign = -1 if metric == "loss" or options.lower_is_better else 1
-    names = sorted(scores, key=lambda name: -sign * scores[name].mean())
-    table = np.stack([scores[name] for name in names])
-    raw = paired_differences(table, options.confidence)
-    differences = [
-        Difference(names[a], names[b], float(raw.mean[a, b]), float(raw.low[a, b]), float(raw.high[a, b]))
-        for a, b in combinations(range(len(names)), 2)
-    ]
-    lead = Differences(sign * raw.mean, raw.half_width)
-    margin = options.margin * abs(table[0].mean())
-    good_enough = lead.high.max(axis=0) <= margin
-    behind = lead.low.max(axis=0) > 0
-    cost = np.array([trainable[name] for name in names])
-    pick = min(np.flatnonzero(good_enough), key=lambda index: cost[index], default=None)
-
-    best = f"{names[0]} scored best ({metric} {table[0].mean():.4g})"
-    within = f"within {100 * options.margin:g}% ({margin:.2g}) of the best {metric}"
-    sure = f"at {100 * options.confidence:g}% confidence"
+def judge(standings: Standings, metric: str) -> Verdict:
+    names, options, pick, first = standings.names, standings.options, standings.pick, standings.order[0]
+    differences = [_difference(standings, *pair) for pair in combinations(standings.order, 2)]
+    best = f"{names[first]} scored best ({metric} {standings.means[first]:.4g})"
+    within = f"within {100 * options.margin:g}% ({standings.margin:.2g}) of the best {metric}"
+    sure, needed = f"at {100 * options.confidence:g}% confidence", None
     if len(names) == 1:
-        sentence = f"There is nothing to compare with {names[0]} ({metric} {table[0].mean():.4g})."
-    elif table.shape[1] == 1:
+        sentence = f"There is nothing to compare with {names[0]} ({metric} {standings.means[0]:.4g})."
+    elif standings.differences.seeds.min() == 1:
         sentence = f"The evidence is too thin to tell: {best}, but one seed cannot set that apart from luck; add seeds."
-    elif pick is None or not behind[cost < cost[pick]].all():
-        trailing = f"; {_listed(np.array(names)[behind].tolist())} measurably behind" if behind.any() else ""
+    elif pick is None:
+        behind = [names[index] for index in standings.order if standings.behind[index]]
+        trailing = f"; {_listed(behind)} measurably behind" if behind else ""
+        needed = _needed(standings)
         sentence = (
-            f"The evidence is too thin to tell which adapter is the cheapest {within} {sure}: "
-            f"{best}{trailing}; add seeds or test rows."
+            f"The evidence is too thin to tell which adapter is the cheapest {within} {sure}: {best}{trailing}. "
+            f"{_advice(standings, needed)}"
         )
     else:
-        wins = bool((np.delete(lead.low[pick], pick) > 0).all())
+        wins = standings.beats[pick].sum() == len(names) - 1
         sentence = (
-            f"Use {names[pick]} ({cost[pick]:,} parameters, {metric} {table[pick].mean():.4g}): {sure}, it "
-            f"{'beats every other adapter and ' if wins else ''}is the cheapest that is shown to be {within}."
+            f"Use {names[pick]} ({standings.cost[pick]:,} parameters, {metric} {standings.means[pick]:.4g}): {sure}, "
+            f"it {'beats every other adapter and ' if wins else ''}is the cheapest that is shown to be {within}."
         )
         return Verdict("winner" if wins else "good_enough", names[pick], sentence, differences)
-    return Verdict("too_thin", names[0], sentence, differences)
+    return Verdict("too_thin", names[first], sentence, differences, needed)
+
+
+def _difference(standings: Standings, a: int, b: int) -> Difference:
+    mean, half_width = float(standings.differences.mean[a, b]), float(standings.half_widths[a, b])
+    return Difference(standings.names[a], standings.names[b], mean, mean - half_width, mean + half_width)
+
+
+def _needed(standings: Standings) -> Evidence | None:
+    """Seeds come first, because a study can gain them and cannot gain rows."""
+    seeds, rows = int(standings.differences.seeds.max()), standings.differences.rows
+    plans = (Evidence(seeds + more, multiple) for multiple in ROW_MULTIPLES for more in range(MORE_SEEDS + 1))
+    settling = (plan for plan in plans if standings.extended(plan.seeds, rows * plan.row_multiple).pick is not None)
+    return next(settling, None) if rows > 1 else None
+
+
+def _advice(standings: Standings, needed: Evidence | None) -> str:
+    if needed is None:
+        return "A few more seeds are unlikely to settle it. Raise --margin with --resume, or test on more rows."
+    opening = f"If the differences stay as they are, about {needed.seeds} seeds"
+    if needed.row_multiple > 1:
+        return (
+            f"{opening} and {needed.row_multiple} times the test rows would settle it: start a new study with more "
+            "--eval-data and --score-rows, or raise --margin with --resume."
+        )
+    how = "more --seeds" if standings.options.seeds else f"--max-seeds {needed.seeds}"
+    return f"{opening} would settle it: --resume with {how}."
 
 
 def _listed(names: Sequence[str]) -> str:

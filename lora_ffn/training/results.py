@@ -42,7 +42,7 @@ class RunResult:
     peak_memory: int
     """Bytes: the most that torch allocated on a GPU, or else the most that the process has ever held."""
     drift: float | None = None
-    """KL(base ‖ adapted) a token on general text, in nats. None for a sharded run or a study's trial."""
+    """KL(base ‖ adapted) a token on general text, in nats. None for a sharded run."""
     held_out_before: dict[str, float] = field(default_factory=dict, repr=False)
     held_out: dict[str, float] = field(default_factory=dict, repr=False)
     """All the objective's figures on the held-out rows, such as "reward_accuracy"."""

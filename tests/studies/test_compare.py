@@ -23,12 +23,14 @@ from lora_ffn.config.study import StudyConfig
 from lora_ffn.distributed.world import World
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
-from lora_ffn.studies import runner
+from lora_ffn.runs import read_run
+from lora_ffn.studies import report, runner
 from lora_ffn.studies.compare import compare
 from lora_ffn.studies.results import caveats
 from lora_ffn.studies.trials import trial_folder
 from lora_ffn.studies.variants import plan_variants, train_command
 from lora_ffn.training import job
+from lora_ffn.training.drift import drift
 from lora_ffn.training.loop import Diverged, Trainer
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
 
@@ -39,6 +41,13 @@ ONE = {"strategies": ["minimal"], "seeds": [0]}
 @pytest.fixture(scope="module")
 def study(small, tmp_path_factory):
     return compare(**small, output=tmp_path_factory.mktemp("study"))
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch, request):
+    """Drawing takes longer than a tiny study's training. The module's `study` is drawn."""
+    if "markup" not in request.node.name:
+        monkeypatch.setattr(report, "draw_study", lambda *_: [b""] * len(report.PANELS))
 
 
 @pytest.fixture
@@ -134,6 +143,37 @@ def test_the_files_hold_a_row_for_each_trial(study):
     assert (study.output / "study.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_trial_records_the_drift_of_its_adapter(study, tiny_folder):
+    variant = study.variants[0]
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny_folder), variant.folder)
+    assert 0 < variant.scored[0].drift == pytest.approx(drift(model, tiny_tokenizer()), rel=1e-3)
+    assert read_run(variant.folder).results["drift"] == variant.scored[0].drift
+    assert f"<td>{variant.drift:.2g}</td>" in (study.output / "report.html").read_text(encoding="utf-8")
+
+
+def test_by_default_a_trial_is_a_third_of_a_run_at_the_default_rate_and_all_held_out_rows_score_it(tiny_folder):
+    rows = Given(rows=[{"prompt": f"{i}", "completion": "a"} for i in range(1000)])
+
+    def plan(**options):
+        config = StudyConfig(model=tiny_folder, strategies="minimal", **options)
+        [one] = plan_variants(config, 0, rows, World(torch.device("cpu")), notify=False)
+        return one.job.schedule.steps, len(one.lrs), len(one.validation), len(one.test)
+
+    assert plan() == (57, 1, 0, 100)
+    assert plan(optimizer="adamw") == (3 * 57, 3, 50, 50)
+
+
+def test_close_calls_gain_seeds_and_a_resumed_study_adds_only_the_new_ones(small, tmp_path, steps):
+    options = {name: value for name, value in small.items() if name not in ("seeds", "lrs", "choose_rows")}
+    options |= {"max_steps": 1, "samples": 0, "margin": 0, "confidence": 0.99999, "output": tmp_path}
+    first = compare(**options, max_seeds=3)
+    assert (first.verdict.kind, first.seeds, first.choose_rows, len(steps)) == ("too_thin", [0, 1, 2], 0, 6)
+    with pytest.raises(LoraFfnError, match="no rows aside"):
+        compare(**options, resume=True, lrs=[1e-3, 1e-2])
+    assert compare(**options, resume=True, max_seeds=4).seeds == [0, 1, 2, 3]
+    assert [seed for *_, seed in steps[6:]] == [3, 3]
+
+
 def test_a_variant_that_one_seed_ruins_is_named(study):
     steady, other = study.variants
     first, second = other.scored
@@ -152,15 +192,30 @@ def test_a_study_grows_without_repeating_a_trial(study, small, tmp_path, steps):
     assert [len(variant.scored) for variant in result.variants] == [3, 3, 3]
 
 
-def test_a_study_that_the_first_release_left_unfinished_ends_as_it_would_have(tmp_path, monkeypatch, steps):
+@pytest.fixture
+def first_release(tmp_path, monkeypatch):
+    """The options of a stored study, whose copy is the working directory."""
     tests = Path(__file__).parents[1]
     for stored in (tests / "training" / "format-1", tests / "studies" / "format-2"):
         shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    result = compare(**json.loads(Path("options.json").read_bytes()), resume=True)
+    return json.loads(Path("options.json").read_bytes())
+
+
+def test_a_study_that_the_first_release_left_unfinished_ends_as_it_would_have(first_release, steps):
+    result = compare(**first_release, resume=True)
     assert len(steps) == 3
     for trial, (*facts, scores) in zip(result.trials, json.loads(Path("unbroken.json").read_bytes()), strict=True):
         assert [trial.lr, trial.seed, trial.status] == facts and trial.scores == pytest.approx(scores, rel=1e-5)
+
+
+def test_a_study_of_the_first_release_keeps_its_three_seeds(first_release):
+    result = compare(**first_release | {"seeds": []}, resume=True)
+    assert [(trial.seed, trial.drift is None) for trial in result.recommended.scored] == [
+        (0, True),
+        (1, False),
+        (2, False),
+    ]
 
 
 def test_a_study_gains_a_rate(study, small, tmp_path):
@@ -241,7 +296,7 @@ def test_a_folder_in_use_or_with_other_files_is_left_alone(study, small, tmp_pat
 
 def test_a_diverging_rate_or_variant_does_not_end_the_study(study, small, tmp_path):
     variants = {"wild": {"lr": 1e30}, "tame": {"strategy": "minimal"}}
-    options = small | {"strategies": ["full", "gate_up", "minimal"], "lrs": [1e-2, 1e38], "seeds": [0]}
+    options = small | {"strategies": ["full", "gate_up", "minimal"], "lrs": [1e-2, 1e30], "seeds": [0]}
     result = compare(**options, variants=variants, output=tmp_path)
     assert [trial.status for trial in result.variants[0].trials] == ["diverged"]
     assert (result.variants[0].scores, result.recommended.name, result.recommended.lr) == ({}, "tame", 1e-2)
@@ -299,6 +354,8 @@ def test_named_variants_on_an_own_metric_leave_a_loaded_model_as_found(rows, tmp
     ("changes", "message"),
     [
         ({"eval_fraction": 0}, "needs held-out rows"),
+        ({"choose_rows": 0}, "no rows aside"),
+        ({"min_seeds": 6}, "Raise --max-seeds"),
         ({"eval_every": 2}, "cannot use --eval-every"),
         ({"metrics": "blue"}, 'Did you mean "bleu"'),
         ({"variants": {"a": {"rnak": 2}}}, 'Variant "a".*Did you mean "rank"'),
@@ -332,7 +389,7 @@ def test_markup_in_data_and_names_stays_text(small, tmp_path, capsys):
     page.feed((tmp_path / "report.html").read_text(encoding="utf-8"))
     assert f"</td>{MARKUP}" in page.text and f"={MARKUP}" in page.text
     assert not [tag for tag, _ in page.tags if tag in ("script", "link", "a")]
-    assert [attributes["src"][:15] for _, attributes in page.tags if "src" in attributes] == ["data:image/png;"]
+    assert [attributes["src"][:15] for _, attributes in page.tags if "src" in attributes] == ["data:image/png;"] * 4
     assert f"\"'={MARKUP}" in (tmp_path / "results.csv").read_text(encoding="utf-8-sig")
     shown = capsys.readouterr().out
     assert MARKUP in shown and " left" in shown and "too thin" in shown

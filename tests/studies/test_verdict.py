@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from lora_ffn.config.study import VerdictOptions
-from lora_ffn.studies.statistics import paired_differences
+from lora_ffn.studies.standings import Standings, add_seeds
+from lora_ffn.studies.statistics import Differences
 from lora_ffn.studies.verdict import judge
 
 
@@ -22,50 +23,116 @@ def simulated(rng, means, seeds=3, rows=40, seed_noise=0.01, row_noise=0.01, noi
     )
 
 
-def verdict(table, metric="loss", costs=None, **options):
-    """Variants are named a, b, c... and each costs more than the one before."""
-    names = "abcde"[: len(table)]
+def standings(table, metric="loss", costs=None, **options):
+    """Of a study that adds seeds from `table` as it needs them. Variants a, b, c... each cost more than the last."""
+    names, chosen = list("abcdefg"[: len(table)]), VerdictOptions(**options)
     costs = dict(zip(names, costs or range(1, len(table) + 1), strict=True))
-    return judge(dict(zip(names, table, strict=True)), costs, metric, VerdictOptions(**options))
+
+    def run(counts):
+        scores = {name: own[: counts[name]] for name, own in zip(names, table, strict=True)}
+        return Standings.of(scores, costs, metric, chosen)
+
+    return add_seeds(names, chosen, run)
+
+
+def verdict(table, metric="loss", **options):
+    """Of a study that runs all of the table's seeds."""
+    return judge(standings(table, metric, seeds=list(range(table.shape[1])), **options), metric)
 
 
 def test_one_seed_gives_the_paired_t_interval():
     table = simulated(np.random.default_rng(0), [1, 1.1], seeds=1)
-    expected = stats.ttest_rel(table[0, 0], table[1, 0]).confidence_interval(0.9)
-    found = paired_differences(table, 0.9)
-    assert (found.low[0, 1], found.high[0, 1]) == pytest.approx(expected)
+    [found] = verdict(table, confidence=0.9).differences
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(table[0, 0], table[1, 0]).confidence_interval(0.9))
 
 
 def test_rows_that_all_agree_give_the_paired_t_interval_over_seeds():
     table = simulated(np.random.default_rng(0), [1, 1.1], seeds=4, row_noise=0, noise=0)
-    expected = stats.ttest_rel(table[0].mean(axis=1), table[1].mean(axis=1)).confidence_interval(0.95)
-    found = paired_differences(table, 0.95)
-    assert (found.low[0, 1], found.high[0, 1]) == pytest.approx(expected)
+    [found] = verdict(table).differences
+    assert (found.low, found.high) == pytest.approx(stats.ttest_rel(*table.mean(axis=2)).confidence_interval(0.95))
+
+
+def test_variants_that_are_alike_share_the_error_term_of_a_two_way_analysis_of_variance():
+    cells = np.eye(3) + np.array([0.0, 5.0, 2.0])  # the residuals' mean square is 2 / 4
+    expected = stats.t.isf(0.05 * 2 / 3 / 3 / 2, 4) * np.sqrt(2 * 0.5 / 3)
+    assert Differences.of(cells[..., None].repeat(9, axis=2)).half_widths(0.95)[0, 1] == pytest.approx(expected)
+
+
+def unstable(rng):
+    """One trial, of any variant, is ruined."""
+    table = simulated(rng, [1] * 3, 5)
+    table[rng.integers(3), rng.integers(5)] += 1
+    return table
+
+
+def right_or_wrong(rng):
+    return (rng.random((3, 5, 100)) < rng.beta(0.5, 0.3, 100) + rng.normal(0, 0.05, (3, 5, 1))).astype(float)
+
+
+def alike(variants, **noises):
+    return lambda rng: simulated(rng, [1] * variants, 5, **noises)
+
+
+NO_DIFFERENCE = {
+    "steady": alike(3),
+    "two variants": alike(2, seed_noise=0.1),
+    "noisy seeds": alike(5, seed_noise=0.1),
+    "noisy rows": alike(3, row_noise=0.5),
+    "one noisy variant": alike(4, seed_noise=[0.01, 0.01, 0.01, 0.15]),
+    "the only noisy variant": alike(5, seed_noise=[0.3, 0, 0, 0, 0]),
+    "two noisy variants": alike(5, seed_noise=[0, 0, 0, 0.1, 0.1]),
+    "one unstable seed": unstable,
+    "right or wrong answers": right_or_wrong,
+}
 
 
 @pytest.mark.parametrize(
-    ("variants", "seeds", "noises"),
-    [
-        (3, 3, {}),
-        (3, 2, {"seed_noise": 0.1}),
-        (5, 3, {"seed_noise": 0.1}),
-        (3, 5, {"row_noise": 0.5}),
-        (5, 3, {"seed_noise": [0.3, 0, 0, 0, 0]}),
-        (5, 3, {"seed_noise": [0, 0, 0, 0.1, 0.1]}),
-    ],
+    ("case", "seeds"),
+    [(case, []) for case in NO_DIFFERENCE]
+    + [("noisy seeds", [0, 1]), ("the only noisy variant", [0, 1, 2]), ("two noisy variants", [0, 1, 2])],
 )
-def test_without_a_true_difference_few_studies_find_one(variants, seeds, noises):
+def test_without_a_true_difference_few_studies_find_one(case, seeds):
     rng = np.random.default_rng(0)
-    verdicts = [verdict(simulated(rng, [1] * variants, seeds, **noises)) for _ in range(1000)]
-    any_difference = [any(d.low > 0 or d.high < 0 for d in v.differences) for v in verdicts]
-    any_claim = [v.kind == "winner" or (v.kind == "good_enough" and v.variant != "a") for v in verdicts]
-    assert np.mean(any_claim) <= np.mean(any_difference) <= 0.05
+    # With no margin, a study stops only at a false difference, and so takes every chance to find one.
+    studies = [standings(NO_DIFFERENCE[case](rng), seeds=seeds, margin=0) for _ in range(500)]
+    any_claim = [study.pick is not None and study.pick > 0 for study in studies]
+    assert np.mean(any_claim) <= np.mean([study.beats.any() for study in studies]) <= 0.05
 
 
-def test_right_or_wrong_answers_find_few_false_winners():
+def test_further_seeds_go_only_to_the_close_call():
     rng = np.random.default_rng(0)
-    studies = (rng.random((3, 3, 100)) < rng.beta(0.5, 0.3, 100) + rng.normal(0, 0.05, (3, 3, 1)) for _ in range(500))
-    assert np.mean([verdict(table.astype(float), "exact_match").kind == "winner" for table in studies]) <= 0.05
+    found = standings(simulated(rng, [1.05, 1.0, 3.0], 5, seed_noise=0.02))
+    assert found.differences.seeds.diagonal().tolist() == [5, 5, 2]
+
+
+def test_a_clear_study_stops_at_two_seeds():
+    found = standings(simulated(np.random.default_rng(0), [2.0, 1.0, 3.0], 5))
+    assert (found.pick, found.differences.seeds.max()) == (1, 2)
+
+
+def test_a_difference_is_over_the_seeds_that_both_variants_have():
+    table = simulated(np.random.default_rng(0), [1, 1.1, 1.2], 5)
+    table[:, 2:] -= 1  # easy seeds, which the best variant lacks
+    found = Standings.of(
+        {"a": table[0, :2], "b": table[1], "c": table[2]}, dict.fromkeys("abc", 1), "loss", VerdictOptions()
+    )
+    assert found.order == [0, 1, 2]
+    assert found.lead[0, 1] == pytest.approx((table[1, :2] - table[0, :2]).mean())
+    assert found.lead[1, 2] == pytest.approx((table[2] - table[1]).mean())
+
+
+@pytest.mark.parametrize(("noises", "lacks_rows"), [({"seed_noise": 0.025}, False), ({"row_noise": 0.2}, True)])
+def test_the_evidence_that_a_thin_verdict_asks_for_usually_settles_it(noises, lacks_rows):
+    rng, settled, multiples = np.random.default_rng(0), [], []
+    for _ in range(40):
+        table = simulated(rng, [1, 1.02, 1.02], 12, 20 * 32, **noises)
+        thin = judge(standings(table[..., :20], max_seeds=3), "loss")
+        if needed := thin.needed:
+            assert f"about {needed.seeds} seeds" in thin.sentence
+            multiples.append(needed.row_multiple)
+            settled.append(standings(table[..., : 20 * needed.row_multiple], max_seeds=needed.seeds).pick is not None)
+    assert len(settled) >= 20 and np.mean(settled) >= 0.5
+    assert (np.median(multiples) > 1) == lacks_rows
 
 
 def test_a_real_lead_is_found():
@@ -107,6 +174,6 @@ def test_one_seed_or_one_row_never_decides(shape):
 def test_what_all_variants_share_does_not_move_the_intervals(seed, variants, seeds):
     rng = np.random.default_rng(seed)
     table = simulated(rng, [1] * variants, seeds)
-    plain, shifted = paired_differences(table, 0.95), paired_differences(table + rng.normal(size=table.shape[1:]), 0.95)
-    np.testing.assert_allclose(shifted.low, plain.low, atol=1e-9)
-    np.testing.assert_allclose(plain.low, -plain.high.T, atol=1e-9)
+    plain, shifted = Differences.of(table), Differences.of(table + rng.normal(size=table.shape[1:]))
+    np.testing.assert_allclose(shifted.mean, -plain.mean.T, atol=1e-9)
+    np.testing.assert_allclose(shifted.half_widths(0.95), plain.half_widths(0.95).T, atol=1e-6)
