@@ -1,0 +1,74 @@
+"""The results file of strategies.py: a line for each finished trial, with no text of the data sets."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+import checkout  # noqa: F401
+from pydantic import TypeAdapter
+
+from lora_ffn.storage import atomic_write, reading
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    task: str
+    steps: int
+    batch_size: int
+    optimizer: str
+    tuned: bool
+    strategy: str
+    rank: int
+    seed: int
+
+    def __str__(self) -> str:
+        rule = self.optimizer + " tuned" * self.tuned
+        return f"{Path(self.model).name}, {self.task}, {rule}, {self.strategy} at rank {self.rank}, seed {self.seed}"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One that diverged has only the first two fields."""
+
+    data: str
+    """A digest of the task's rows."""
+    machine: str
+    lr: float | None = None
+    at_edge: bool = False
+    """The highest or the lowest of the rates won."""
+    trainable: int = 0
+    seconds: float = 0
+    """The median step's, times the steps, so that a pause of the machine does not count."""
+    drift: float | None = None
+    rows: list[int] = field(default_factory=list)
+    """Each test row's jackknife pseudo-value of the loss, in thousandths. Their mean is the loss."""
+
+    @property
+    def loss(self) -> float:
+        return fmean(self.rows) / 1000 if self.rows else math.inf
+
+
+Results = dict[Run, Outcome]
+_LINE = TypeAdapter(tuple[Run, Outcome])
+
+
+def read_results(path: Path) -> Results:
+    results: Results = {}
+    for number, line in enumerate(_lines(path), 1):
+        with reading(path, f"Delete line {number}, and that trial runs again."):
+            if line.strip():
+                results.setdefault(*_LINE.validate_json(line))
+    return results
+
+
+def add_result(path: Path, run: Run, outcome: Outcome) -> None:
+    """The file is replaced whole, so no kill leaves half a line."""
+    with atomic_write(path.parent) as stage:
+        (stage / path.name).write_bytes(b"\n".join([*_lines(path), _LINE.dump_json((run, outcome)), b""]))
+
+
+def _lines(path: Path) -> list[bytes]:
+    with reading(path, "Restore it."):
+        return path.read_text(encoding="utf-8-sig").encode().splitlines() if path.exists() else []
