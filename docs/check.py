@@ -2,8 +2,8 @@
 
 python docs/check.py [--update] [--only real|tiny] [PAGE ...]
 
-The walk-through, and every block whose output is shown, runs on the real SmolLM2-135M-Instruct. It needs the `serving`
-extra of transformers, and curl. The other blocks get a tiny random model under that name, and generated rows.
+The walk-through, and every block whose output is shown, runs on the real SmolLM2-135M-Instruct. It needs curl.
+The other blocks get a tiny random model under that name, and generated rows.
 docs/contributing.md explains the comments that may stand above a block.
 """
 
