@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from gguf import GGUFReader, Keys
+
 from lora_ffn.config.inference import ExportConfig
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.data.chat.format import ChatFormat
@@ -43,6 +45,8 @@ def write_model(
         kind = config.quantize if config.quantize in CONVERTER_TYPES else _TYPES[dtype]
         programs.convert(folder, converted, "--outtype", kind, f"--model-name={path.stem}")
         shutil.rmtree(folder)
+        if chat.encoder.start_ids and not _opens_with_bos(chat):
+            _add_no_bos(converted)
         if kind == config.quantize:
             converted.rename(path)
         else:
@@ -53,9 +57,22 @@ def write_model(
 def _write_format(folder: Path, chat: ChatFormat) -> None:
     """llama.cpp reads no generation_config.json for its stop token, so the end of a turn becomes EOS."""
     settings = json.loads((folder / "tokenizer_config.json").read_bytes())
-    write_json(folder / "tokenizer_config.json", settings | {"eos_token": chat.template.ending.stop})
+    settings["eos_token"] = chat.template.ending.stop
+    if not chat.encoder.start_ids:  # unless told, it adds one for every SentencePiece vocabulary
+        settings["add_bos_token"] = False
+    write_json(folder / "tokenizer_config.json", settings)
     shutil.rmtree(folder / "additional_chat_templates", ignore_errors=True)
     (folder / "chat_template.jinja").write_text(standalone_template(chat), encoding="utf-8")
+
+
+def _opens_with_bos(chat: ChatFormat) -> bool:
+    return chat.prompt_ids([{"role": "user", "content": "?"}])[:1] == chat.encoder.start_ids[:1]
+
+
+def _add_no_bos(path: Path) -> None:
+    """For a borrowed template. The converter follows the tokenizer, which it recognises only if that is unchanged."""
+    if field := GGUFReader(path, "r+").get_field(Keys.Tokenizer.ADD_BOS):
+        field.parts[field.data[0]][0] = False
 
 
 def standalone_template(chat: ChatFormat) -> str:

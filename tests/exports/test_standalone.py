@@ -25,11 +25,12 @@ USER, MINE = {"role": "user", "content": "cat"}, {"role": "system", "content": "
 CHATS = [[USER], [MINE, USER], [USER, {"role": "assistant", "content": "mew"}, USER | {"content": "dog"}]]
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture(scope="module", params=[(False, ""), (True, ""), (True, "{{ bos_token }}")], ids=str)
+def run(request, tmp_path_factory):
     """On a SentencePiece base, since the converter knows other tokenizers only by their hashes.
 
-    Its turns end in a token that is not EOS, and that llama.cpp does not know by name.
+    Its turns end in a token that is not EOS, and that llama.cpp does not know by name. The tokenizer and the template
+    may each add BOS.
     """
     base = tmp_path_factory.mktemp("base")
     with (base / "tokenizer.model").open("wb") as file:
@@ -41,14 +42,17 @@ def run(tmp_path_factory):
             byte_fallback=True,
             add_dummy_prefix=False,
         )
-    template = CHATML.replace("<|im_end|>", "<|over|>")
-    tokenizer = LlamaTokenizer.from_pretrained(base, add_prefix_space=False, chat_template=template)
+    adds_bos, opening = request.param
+    template = opening + CHATML.replace("<|im_end|>", "<|over|>")
+    tokenizer = LlamaTokenizer.from_pretrained(
+        base, add_prefix_space=False, add_bos_token=adds_bos, chat_template=template
+    )
     tokenizer.add_tokens(["<|im_start|>", "<|over|>"], special_tokens=True)
     tokenizer.save_pretrained(base)
     tiny_model(vocab_size=len(tokenizer), hidden_size=128, intermediate_size=256).save_pretrained(base)
     rows = [{"messages": [*chat, {"role": "assistant", "content": REPLIES[chat[-1]["content"]]}]} for chat in CHATS]
     options = {"eval_fraction": 0, "max_steps": 40, "samples": 0, "quiet": True, "dtype": "float32"}
-    return finetune(model=base, data=rows, system=SYSTEM, output=base.parent / "sp-run", **options).output
+    return finetune(model=base, data=rows, system=SYSTEM, output=tmp_path_factory.mktemp("run"), **options).output
 
 
 @contextmanager
