@@ -10,23 +10,25 @@ The plan, fixed before the first run
 ------------------------------------
 Strategies  All seven, at ranks that give equal numbers of trainable parameters, to within 2% on the SmolLM2 models.
 Tasks       Generation (E2E), classification (Banking77, with no list of labels in the prompt) and reasoning (GSM8K).
-Seeds       A seed draws the adapter's start and the training rows, which all strategies share. No row is seen twice.
+Seeds       Three in every stage. A seed draws the adapter's start, and the training rows, which all strategies share.
 Training    lora_ffn's defaults and a scale of 2, in float32, for the steps and batch sizes in `TASKS` and `STAGES`.
 Measure     The loss a reply token, on fixed rows of the task's test file, one for each prompt. Also the seconds of a
             step, and the drift on general text.
-Stages      equal-parameters   The seven on each task, on the 135M model, with three seeds.
+Stages      equal-parameters   The seven on each task, on the 135M model.
             equal-rank         full, gate_up and minimal at one rank, likewise.
-            tuned, adamw       The seven on E2E, each at its best rate by validation rows, with two seeds.
+            tuned              The seven on E2E, each at the rate that validation rows choose on the first seed.
+            adamw              The same with AdamW, for gate_up, down, attention and all_linear.
             360m               On the task where gate_up against down is closest for its interval: those two, and the
-                               best of the other five. Three seeds.
-            1.7b               gate_up against down on a shorter Banking77 run. Three seeds.
+                               best of the other five.
+            1.7b               gate_up against down on a shorter Banking77 run.
 Claims      Each table has the paired 95% intervals of `compare`, over seeds and rows, which hold for all its pairs
             at once. A strategy is better than another where their interval excludes 0, the same where it lies within
             2% of gate_up's loss, and otherwise the call is open. A claim names its task unless it holds on all three.
             The ranking survives tuning, AdamW or a larger model if no call of the first stage is reversed there, and
             is confirmed only where the call is made again. No seed or row is added after looking.
-Limits      The runs are short, so they show what a strategy learns from a few hundred rows, not its capacity.
-Cost        About four million of the 135M model's training tokens: three hours at 400 a second.
+Limits      The runs are short, so they show what a strategy learns from 96 to 640 rows, not its capacity.
+Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
+            three hours at 400 a second.
 """
 
 import hashlib
@@ -49,7 +51,7 @@ import checkout
 from filelock import FileLock, Timeout
 from pydantic import PositiveInt
 from strategy_report import REFERENCE, Table, draw, markdown
-from strategy_results import Outcome, Results, Run, add_result, read_results
+from strategy_results import Optimizer, Outcome, Results, Run, add_result, read_results
 
 import lora_ffn
 from lora_ffn.cli.flags import parse
@@ -75,9 +77,9 @@ class Task:
 
 
 TASKS = {
-    "e2e": Task("e2e/dev.csv", "e2e/test.csv", ("mr", "ref"), 40, 8, test_rows=128, validation_rows=32),
+    "e2e": Task("e2e/dev.csv", "e2e/test.csv", ("mr", "ref"), 30, 8, test_rows=128, validation_rows=32),
     "banking77": Task("banking77/train.csv", "banking77/test.csv", ("text", "category"), 40, 16, test_rows=256),
-    "gsm8k": Task("gsm8k/train.jsonl", "gsm8k/test.jsonl", ("question", "answer"), 30, 4, test_rows=48),
+    "gsm8k": Task("gsm8k/train.jsonl", "gsm8k/test.jsonl", ("question", "answer"), 24, 4, test_rows=48),
 }
 
 
@@ -88,7 +90,7 @@ class Stage:
     ranks: dict[str, int]
     seeds: int = 3
     model: str = SMALL
-    optimizer: str = "muon"
+    optimizer: Optimizer = "muon"
     tuned: bool = False
     size: tuple[int, int] | None = None
     """Steps and batch size, in place of the task's."""
@@ -99,8 +101,10 @@ PREMISE = {name: RANKS[name] for name in ("gate_up", "down")}
 STAGES = {
     FIRST: Stage(tuple(TASKS), RANKS),
     "equal-rank": Stage(tuple(TASKS), dict.fromkeys(("gate_up", "full", "minimal"), RANKS["gate_up"])),
-    "tuned": Stage(("e2e",), RANKS, seeds=2, tuned=True),
-    "adamw": Stage(("e2e",), RANKS, seeds=2, optimizer="adamw", tuned=True),
+    "tuned": Stage(("e2e",), RANKS, tuned=True),
+    "adamw": Stage(
+        ("e2e",), {name: RANKS[name] for name in (*PREMISE, "attention", "all_linear")}, optimizer="adamw", tuned=True
+    ),
     "360m": Stage((), PREMISE, model=MEDIUM),
     "1.7b": Stage(("banking77",), PREMISE, model=LARGE, size=(20, 8)),
 }

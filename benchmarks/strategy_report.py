@@ -114,7 +114,7 @@ def _cells(table: Table, strategy: str) -> dict[str, str]:
 
 
 def draw(tables: list[Table], equal_rank: list[Table], path: Path) -> None:
-    """A column for each task: the gaps at equal parameters, and all gaps against parameters and against time."""
+    """A column for each task: the gaps at equal parameters, those at equal rank against size, and all against time."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
@@ -131,11 +131,9 @@ def draw(tables: list[Table], equal_rank: list[Table], path: Path) -> None:
                     gap, half_width = (100 * value / own.loss(REFERENCE) for value in own.gap(name))
                     if own is table:
                         gaps.errorbar(gap, names.index(name), xerr=half_width, **style)
-                    elif name == REFERENCE:
-                        continue
                     else:
                         style["markerfacecolor"] = "white"
-                    size.errorbar(own.compared[name][0].trainable, gap, half_width, **style)
+                        size.errorbar(own.compared[name][0].trainable, gap, half_width, **style)
                     time.errorbar(own.time(name), gap, half_width, **style)
             label = f"loss above {REFERENCE}'s, %"
             gaps.set(title=table.task, xlabel=label, ylim=(len(names) - 0.5, -0.5))

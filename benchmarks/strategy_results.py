@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
 
 import checkout  # noqa: F401
 from pydantic import TypeAdapter
 
 from lora_ffn.storage import atomic_write, reading
+
+Optimizer = Literal["muon", "adamw"]
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Run:
     task: str
     steps: int
     batch_size: int
-    optimizer: str
+    optimizer: Optimizer
     tuned: bool
     strategy: str
     rank: int

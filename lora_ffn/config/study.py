@@ -8,6 +8,7 @@ from lora_ffn.config.base import Options, flag
 from lora_ffn.config.strategies import Strategy
 from lora_ffn.config.train import TrainConfig
 
+MOST_SEEDS = 100
 _NOT_IN_STUDIES = {
     "eval_every": "it would let the rows that score a trial choose its adapter",
     "patience": "all trials train equally long",
@@ -49,7 +50,7 @@ class VerdictOptions(Options):
 
     min_seeds: int = Field(default=2, ge=2)
     """Every variant is trained on this many seeds, counted from --seed."""
-    max_seeds: int = Field(default=5, ge=2, le=100)
+    max_seeds: int = Field(default=5, ge=2, le=MOST_SEEDS)
     """The variants in a call that is still close get further seeds, up to this many."""
     seeds: list[NonNegativeInt] = []
     """Train every variant on exactly these seeds, in place of --min-seeds and --max-seeds."""

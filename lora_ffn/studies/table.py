@@ -68,16 +68,16 @@ def variant_rows(result: StudyResult) -> list[dict[str, str]]:
     return [
         {
             "Variant": variant.name,
-            "Trainable": f"{variant.trainable:,}",
-            "lr": f"{variant.lr:g}" if variant.lr else "",
-            "Seeds": str(len(variant.scored)),
             **{
                 name: f"{variant.scores[name]:.4g}" if name in variant.scores else ""
                 for name in result.recommended.scores
             },
             f"Against the best ({100 * result.confidence:g}%)": gap(variant),
+            "Trainable": f"{variant.trainable:,}",
             "Time": f"{variant.train_seconds:,.1f} s" if variant.scored else "",
             "Drift": "" if variant.drift is None else f"{variant.drift:.2g}",
+            "Seeds": str(len(variant.scored)),
+            "lr": f"{variant.lr:g}" if variant.lr else "",
             "Adapter memory": byte_size(variant.trainable * BYTES_PER_PARAMETER),
             "Peak memory": byte_size(max(t.peak_memory or 0 for t in variant.scored)) if variant.scored else "",
             "Formula": variant.formula,

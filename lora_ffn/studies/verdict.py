@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Literal
 
+from lora_ffn.config.study import MOST_SEEDS
 from lora_ffn.studies.standings import Standings
 
-MORE_SEEDS = 8  # beyond so many more, the advice is more rows
 ROW_MULTIPLES = (1, 2, 4, 8, 16, 32)
 
 
@@ -76,21 +76,22 @@ def _difference(standings: Standings, a: int, b: int) -> Difference:
 
 
 def _needed(standings: Standings) -> Evidence | None:
-    """Seeds come first, because a study can gain them and cannot gain rows."""
+    """The cheapest that would do. A study can gain seeds, but for more rows it starts again."""
     seeds, rows = int(standings.differences.seeds.max()), standings.differences.rows
-    plans = (Evidence(seeds + more, multiple) for multiple in ROW_MULTIPLES for more in range(MORE_SEEDS + 1))
+    plans = [Evidence(count, multiple) for multiple in ROW_MULTIPLES for count in range(seeds, MOST_SEEDS + 1)]
+    plans.sort(key=lambda plan: plan.seeds * plan.row_multiple**0.5 - seeds * (plan.row_multiple == 1))
     settling = (plan for plan in plans if standings.extended(plan.seeds, rows * plan.row_multiple).pick is not None)
     return next(settling, None) if rows > 1 else None
 
 
 def _advice(standings: Standings, needed: Evidence | None) -> str:
     if needed is None:
-        return "A few more seeds are unlikely to settle it. Raise --margin with --resume, or test on more rows."
+        return "No affordable number of seeds would settle it. Raise --margin with --resume, or test on far more rows."
     opening = f"If the differences stay as they are, about {needed.seeds} seeds"
     if needed.row_multiple > 1:
         return (
             f"{opening} and {needed.row_multiple} times the test rows would settle it: start a new study with more "
-            "--eval-data and --score-rows, or raise --margin with --resume."
+            "held-out rows and --score-rows, or raise --margin with --resume."
         )
     how = "more --seeds" if standings.options.seeds else f"--max-seeds {needed.seeds}"
     return f"{opening} would settle it: --resume with {how}."

@@ -34,11 +34,11 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
     assert len(asked) == 20 and "20 of 21 trials have run. Make no claim" in capsys.readouterr().out
     benchmark.main(command)
 
-    assert len(asked) == 7 * 9 + 2 * 9 + 14 + 14 + 9 + 6
+    assert len(asked) == 7 * 9 + 2 * 9 + 7 * 3 + 4 * 3 + 9 + 6
     medium = {(run.task, run.strategy) for run in asked if run.model == benchmark.MEDIUM}
     assert medium == {("gsm8k", "gate_up"), ("gsm8k", "down"), ("gsm8k", "attention")}
     tuned = [lrs for run, lrs in asked.items() if (run.tuned, run.optimizer, run.strategy) == (True, "muon", "down")]
-    assert tuned == [[0.005, 0.01, 0.02], [0.02]]
+    assert tuned == [[0.005, 0.01, 0.02], [0.02], [0.02]]
     lines = (tmp_path / "results.md").read_text(encoding="utf-8").split("## ")[1].splitlines()
     calls = {cells[0]: cells[6] for line in lines if len(cells := line[2:].split(" | ")) > 6}
     assert (calls["attention"], calls["down"], calls["full"]) == ("better", "worse", "the same within 2%")

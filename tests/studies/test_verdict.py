@@ -125,9 +125,9 @@ def test_a_difference_is_over_the_seeds_that_both_variants_have():
 def test_the_evidence_that_a_thin_verdict_asks_for_usually_settles_it(noises, lacks_rows):
     rng, settled, multiples = np.random.default_rng(0), [], []
     for _ in range(40):
-        table = simulated(rng, [1, 1.02, 1.02], 12, 20 * 32, **noises)
+        table = simulated(rng, [1, 1.02, 1.02], 30, 20 * 32, **noises)
         thin = judge(standings(table[..., :20], max_seeds=3), "loss")
-        if needed := thin.needed:
+        if (needed := thin.needed) and needed.seeds <= 30:
             assert f"about {needed.seeds} seeds" in thin.sentence
             multiples.append(needed.row_multiple)
             settled.append(standings(table[..., : 20 * needed.row_multiple], max_seeds=needed.seeds).pick is not None)
