@@ -31,7 +31,7 @@ class Differences:
         counts = np.array([len(own) for own in scores])
         mean, seed_variance, row_variance = np.zeros((3, len(scores), len(scores)))
         for count in np.unique(counts):
-            having = np.flatnonzero(counts >= count)
+            having = np.flatnonzero(counts >= count).tolist()
             table, block = np.stack([scores[index][:count] for index in having]), np.ix_(having, having)
             by_seed, by_row = (means[:, None] - means for means in (table.mean(axis=2), table.mean(axis=1)))
             mean[block] = by_seed.mean(axis=-1)
