@@ -1,25 +1,24 @@
 """Estimate the peak memory of training, and size the passes to fit."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from lora_ffn.config.engine import EngineOptions
-from lora_ffn.engine.attention.dispatch import has_fused_kernel
-from lora_ffn.engine.attention.stacked import KEPT_SCORES
+from lora_ffn.engine.activations import Activations
 from lora_ffn.engine.base import Engine
-from lora_ffn.engine.kernels.head import slice_width
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.hardware import free_memory
-from lora_ffn.model.layout import Layout, attention_widths, find_layout, layer_config
+from lora_ffn.model.layout import find_layout
 from lora_ffn.model.load import default_device
+from lora_ffn.model.matrices import Matrix
 
 GIB = 2**30
 RUNTIME = 600 * 2**20  # the interpreter and libraries on a CPU; the context and workspaces on a GPU
 WEIGHT_BYTES = {"int8": 1, "nf4": 0.5 + 4 / 64}  # nf4 has at most a float32 scale for each 64
 BYTES_PER_PARAMETER = 16  # trainable, in float32: the weight, its gradient and AdamW's two moments
-SLACK = 1.15  # what the allocator holds beyond the live activations
 
 
 @dataclass(frozen=True)
@@ -36,32 +35,18 @@ class MemoryEstimate:
         return self.weights + self.optimizer + self.activations + self.runtime
 
 
-def _activations(
-    layout: Layout, tokens: int, dtype: torch.dtype, device: torch.device, checkpointing: bool, plain: bool = False
-) -> int:
-    """What the layers keep for the backward pass, plus the larger of one layer's and the head's working space."""
-    config, size = layer_config(layout.config, 0), dtype.itemsize  # where layers differ, the first stands for all
-    d_model, heads = config.hidden_size, config.num_attention_heads
-    d_q, d_kv = attention_widths(layout.config, 0)
-    d_ff = max(ffn.d_ff * (getattr(config, "num_experts_per_tok", 1) if ffn.experts > 1 else 1) for ffn in layout.ffns)
-    if has_fused_kernel(device):  # it keeps query, key, value and output at full width
-        attention = tokens * 4 * d_q
-    else:
-        keys = min(tokens, tokens // 2 + 192)  # what a query sees on average, and the padding of its stack
-        attention = tokens * (d_q + 2 * d_kv) + heads * min(KEPT_SCORES, tokens * keys)
-    norms = 2 if device.type == "cpu" else 3  # a GPU's kernel keeps its input beside the output that adapters keep
-    layer = size * (tokens * (norms * d_model + 2 * d_ff) + attention)
-    if plain or any(ffn.kind not in ("gated", "fused") for ffn in layout.ffns):
-        layer *= 2  # autograd keeps every intermediate
-    kept = layer + len(layout.layers) * tokens * d_model * size if checkpointing else len(layout.layers) * layer
-    sliced = 8 * min(slice_width(device, tokens), config.vocab_size) + 16 * d_model
-    logits = tokens * (14 * config.vocab_size if plain else sliced)
-    return int(SLACK * (kept + max(logits, size * tokens * (4 * d_ff + 4 * d_model))))
+class Adapters(NamedTuple):
+    """What matters to memory about the adapters that a model will get."""
+
+    targets: Sequence[Matrix] = ()
+    stored: int = 0
+    dora: bool = False
+    dropout: bool = False
 
 
 def estimate_memory(
     model: Any,
-    trainable: int,
+    adapters: Adapters,
     tokens: int,
     dtype: torch.dtype,
     *,
@@ -80,13 +65,13 @@ def estimate_memory(
     # A sharded layer is gathered while it runs and the next is prefetched; a 4-bit matrix is unpacked for each product.
     whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized == "nf4" else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
-    activations = _activations(layout, tokens, dtype, device or default_device(), checkpointing)
-    return MemoryEstimate(weights, BYTES_PER_PARAMETER * trainable, activations)
+    activations = Activations(layout, adapters.targets, dtype, device or default_device(), adapters.dora, adapters.dropout)
+    return MemoryEstimate(weights, BYTES_PER_PARAMETER * adapters.stored, activations.peak(tokens, checkpointing))
 
 
 def check_fits(
     model: Any,
-    trainable: int,
+    adapters: Adapters,
     longest: int,
     dtype: torch.dtype,
     device: torch.device,
@@ -101,7 +86,7 @@ def check_fits(
         tokens: int = longest, dtype: torch.dtype = dtype, quantized: str | None = quantized, shards: int = shards
     ) -> int:
         options: dict[str, Any] = {"quantized": quantized, "checkpointing": True, "shards": shards, "device": device}
-        return estimate_memory(model, trainable, tokens, dtype, **options).total
+        return estimate_memory(model, adapters, tokens, dtype, **options).total
 
     if need() <= free:
         return
@@ -132,16 +117,16 @@ def _room(engine: Engine, training: bool) -> float:
 def spare_memory(engine: Engine, longest: int) -> float:
     """The bytes that the largest pass would leave free without checkpointing."""
     tokens = max(longest, engine.options.micro_batch_tokens or 0)
-    return _room(engine, training=True) - _activations(engine.layout, tokens, engine.dtype, engine.device, False)
+    return _room(engine, training=True) - Activations.of(engine.model, engine.layout, False).peak(tokens, False)
 
 
 def fit_passes(engine: Engine, longest: int, training: bool) -> EngineOptions:
     """The engine's options, with what the user left open chosen to fit the memory that the loaded model leaves."""
-    options, device, dtype, room = engine.options, engine.device, engine.dtype, _room(engine, training)
+    options, device, room = engine.options, engine.device, _room(engine, training)
+    activations = Activations.of(engine.model, engine.layout, plain=engine.name == "plain")
 
     def fits(tokens: int, checkpointing: bool) -> bool:
-        plain = engine.name == "plain"
-        return _activations(engine.layout, tokens, dtype, device, checkpointing or not training, plain) <= room
+        return activations.peak(tokens, checkpointing or not training) <= room
 
     def most(checkpointing: bool) -> int:
         """A power of two, so that a small change in free memory seldom changes the split, and with it the rounding."""

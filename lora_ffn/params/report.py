@@ -82,7 +82,7 @@ class _Subject:
     name: str | None = None
     activation: str | None = None
     memory_setting: str | None = None
-    peak: Callable[[int, bool], int | None] = lambda parameters, checkpointing: None
+    peak: Callable[[list[Matrix], int, bool], int | None] = lambda targets, stored, checkpointing: None
     check: Callable[[list[Matrix]], None] = lambda targets: None
     """Refuses the targets that training would."""
 
@@ -149,8 +149,8 @@ def _cost(
         optimizer_bytes=2 * FLOAT32 * stored,
         budget=budget,
         rank_for_budget=formulas.rank_within(targets, budget, dora=dora),
-        peak_bytes=subject.peak(stored, False),
-        peak_bytes_checkpointed=subject.peak(stored, True),
+        peak_bytes=subject.peak(targets, stored, False),
+        peak_bytes_checkpointed=subject.peak(targets, stored, True),
     )
 
 
@@ -202,7 +202,7 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
     import torch
 
     from lora_ffn.adapters import plan
-    from lora_ffn.engine.memory import estimate_memory
+    from lora_ffn.engine.memory import Adapters, estimate_memory
     from lora_ffn.model import hardware, layout, load
 
     device = hardware.default_device() if config.device == "auto" else torch.device(config.device)
@@ -217,9 +217,9 @@ def _from_model(config: ParamsConfig, model: Any) -> _Subject:
     found = layout.find_layout(model)
     tokens = min(config.max_length, load.context_length(model.config) or config.max_length)
 
-    def peak(parameters: int, checkpointing: bool) -> int:
+    def peak(targets: list[Matrix], stored: int, checkpointing: bool) -> int:
         settings: dict[str, Any] = {"quantized": quantized, "checkpointing": checkpointing, "device": device}
-        return estimate_memory(model, parameters, tokens, dtype, **settings).total
+        return estimate_memory(model, Adapters(targets, stored, config.dora), tokens, dtype, **settings).total
 
     packed = f" with {8 if quantized == 'int8' else 4}-bit weights" if quantized else ""
     precision = str(dtype).removeprefix("torch.") + packed

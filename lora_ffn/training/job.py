@@ -27,7 +27,7 @@ from lora_ffn.data.corpus import Corpus
 from lora_ffn.data.example import Example
 from lora_ffn.data.prepare import PreparedData, prepare
 from lora_ffn.distributed.world import World
-from lora_ffn.engine.memory import check_fits
+from lora_ffn.engine.memory import Adapters, check_fits
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.arguments import Given
 from lora_ffn.loading.base import load_base_model
@@ -193,7 +193,8 @@ def plan_job(
     if model is None and check_memory:
         longest = max(data.train.longest, data.held_out.longest if data.held_out else 0) + (config.max_new_tokens or 0)
         shards = world.size if shard else 1
-        check_fits(structure, plan.stored, longest, dtype, world.device, quantized=quantized, shards=shards)
+        adapters = Adapters(plan.targets, plan.stored, plan.dora, config.dropout > 0)
+        check_fits(structure, adapters, longest, dtype, world.device, quantized=quantized, shards=shards)
     inputs = tuple(str(path.resolve()) for paths in data_files(config.model_dump()).values() for path in paths)
     start = config.init_adapter if objective.has_reference else None
     job = Job(

@@ -1,6 +1,7 @@
 """What a CPU can check of the code that only a GPU runs."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -85,3 +86,26 @@ def test_no_pass_reads_a_value_back_from_the_device(monkeypatch, fused_kernel):
     engine.device, engine.trainable = torch.device("meta"), [p for p in engine.model.parameters() if p.requires_grad]
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: nullcontext())  # which knows no meta device
     assert engine.backward(supervised([branching_rows()]))["loss"].is_meta
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_the_padding_that_a_graph_needs_changes_no_gradient(monkeypatch, family):
+    """The layers run as they would be captured: on a padded tree, with rounded chains."""
+
+    def kernel(query, key, value, cu_seq_q, cu_seq_k, *sizes, **options):
+        used = slice(cu_seq_k[-1])
+        return documented_kernel(query, key[used], value[used], cu_seq_q, cu_seq_k, *sizes, **options)
+
+    use_varlen(monkeypatch)
+    engine, shapes = fast(FAMILIES[family](), "all_linear"), set()
+
+    def states(layers, inputs, nodes, key):
+        shapes.add(tuple(x.shape for x in inputs))
+        return layers(*inputs)[nodes]
+
+    monkeypatch.setattr(varlen, "varlen_attn", kernel)
+    engine.switch(cuda_graphs="on")
+    engine.graphs = SimpleNamespace(states=states)
+    for length in (11, 12):
+        assert_matches_stock(engine, branching_rows(length=length))
+    assert len(shapes) == 1

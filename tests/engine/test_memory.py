@@ -10,6 +10,7 @@ from tests.engine.oracle import backward, reply
 from tests.tiny import tiny_model
 
 CPU, GPU, GIB = torch.device("cpu"), torch.device("cuda"), 2**30
+ADAPTERS = memory.Adapters(stored=18_874_368)
 
 
 @pytest.fixture(scope="module")
@@ -21,18 +22,18 @@ def llama_8b():
 
 def test_an_8b_model_fits_a_16_gb_card_only_in_4_bits(llama_8b, monkeypatch):
     monkeypatch.setattr(memory, "free_memory", lambda device: 15 * GIB)
-    memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized="nf4")
+    memory.check_fits(llama_8b, ADAPTERS, 2048, torch.float16, GPU, quantized="nf4")
     with pytest.raises(LoraFfnError, match=r"15\.0 GiB free.*--quantize nf4"):
-        memory.check_fits(llama_8b, 18_874_368, 2048, torch.float16, GPU, quantized=None)
+        memory.check_fits(llama_8b, ADAPTERS, 2048, torch.float16, GPU, quantized=None)
 
 
 def test_weights_are_counted_from_the_published_size(llama_8b):
-    assert memory.estimate_memory(llama_8b, 0, 1, torch.bfloat16).weights == 2 * 8_030_261_248
+    assert memory.estimate_memory(llama_8b, memory.Adapters(), 1, torch.bfloat16).weights == 2 * 8_030_261_248
 
 
 def test_the_estimate_covers_what_autograd_keeps():
     base = tiny_model(num_hidden_layers=16)
-    estimate = memory.estimate_memory(base, 0, 400, torch.float32, device=CPU).activations
+    estimate = memory.estimate_memory(base, memory.Adapters(), 400, torch.float32, device=CPU).activations
     engine = open_engine(add_adapters(base, "gate_up", rank=2), EngineOptions(), longest=400)
     kept = {}
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from lora_ffn import TrainConfig, evaluate, finetune
 from lora_ffn.adapters.plan import plan_adapters
-from lora_ffn.engine.memory import estimate_memory
+from lora_ffn.engine.memory import Adapters, estimate_memory
 from lora_ffn.training.checkpoints import saved_steps
 from tests.data.support import write_jsonl
 from tests.training.support import log_of, sums
@@ -31,9 +31,9 @@ def test_the_nf4_config_fits_a_16_gb_card_by_the_estimate():
     with torch.device("meta"):
         shape = LlamaConfig(hidden_size=4096, intermediate_size=14336, num_key_value_heads=8, vocab_size=128256)
         model = AutoModelForCausalLM.from_config(shape)
-    trainable = plan_adapters(model, config).stored
-    setting = {"quantized": True, "checkpointing": True, "device": torch.device("cuda")}
-    estimate = estimate_memory(model, trainable, config.max_length, torch.float16, **setting)
+    plan = plan_adapters(model, config)
+    setting = {"quantized": config.quantize, "checkpointing": True, "device": torch.device("cuda")}
+    estimate = estimate_memory(model, Adapters(plan.targets, plan.stored), config.max_length, torch.float16, **setting)
     assert config.quantize and estimate.total < 15e9
 
 
