@@ -14,6 +14,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -47,17 +48,13 @@ def execute(command: list[str], env: dict[str, str]) -> tuple[str, float]:
     return done.stdout, time.perf_counter() - start
 
 
-def time_ours(options: Benchmark, work: Workload, output: Path) -> Timing:
+def time_ours(further: str, options: Benchmark, work: Workload, output: Path) -> Timing:
     settings = {
         **{"model": work.model, "data": work.rows, "init_adapter": work.adapter, "output": str(output)},
         **{"dtype": work.dtype, "batch_size": options.batch_size, "max_steps": options.steps, "lr": options.lr},
-        **{
-            "optimizer": options.optimizer,
-            "schedule": "constant",
-            "warmup_steps": 0,
-            "shuffle": False,
-            "eval_fraction": 0,
-        },
+        **{"optimizer": options.optimizer, "schedule": "constant", "warmup_steps": 0},
+        **{"shuffle": False, "eval_fraction": 0},
+        **{name: value for name, _, value in (pair.partition("=") for pair in further.split())},
     }
     config = output.with_suffix(".yaml")
     config.write_text(json.dumps(settings), encoding="utf-8")
@@ -85,9 +82,9 @@ def prepare(options: Benchmark, folder: Path) -> Workload:
 
 
 def report(work: Workload, timings: dict[str, list[Timing]]) -> None:
-    columns = "", "tokens/s", "range", "lora_ffn is", "of limit", "peak MiB", "process s", "first losses"
+    columns = "", "tokens/s", "range", "the first is", "of limit", "peak MiB", "process s", "first losses"
     table = Table(*columns, box=None)
-    ours = median(run.tokens_per_second for run in timings["lora_ffn"])
+    ours = median(run.tokens_per_second for run in next(iter(timings.values())))
     for name, runs in timings.items():
         speeds = [run.tokens_per_second for run in runs]
         table.add_row(
@@ -111,14 +108,13 @@ def main() -> None:
         # A child inherits its parent's peak memory, so this process never holds torch or a model.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             work = pool.submit(prepare, options, Path(folder)).result()
-        timings: dict[str, list[Timing]] = {name: [] for name in ["lora_ffn", *options.peers]}
+        contenders = {f"lora_ffn {further}".strip(): partial(time_ours, further) for further in options.ours}
+        contenders |= {peer: partial(time_peer, peer) for peer in options.peers}
+        timings: dict[str, list[Timing]] = {name: [] for name in contenders}
         for repeat in range(options.repeats):
-            for name, runs in timings.items():
+            for index, (name, contender) in enumerate(contenders.items()):
                 print(f"round {repeat + 1} of {options.repeats}: {name}", file=sys.stderr)
-                output = Path(folder, f"{name}-{repeat}")
-                runs.append(
-                    time_ours(options, work, output) if name == "lora_ffn" else time_peer(name, options, work, output)
-                )
+                timings[name].append(contender(options, work, Path(folder, f"{index}-{repeat}")))
     if options.as_json:
         print(json.dumps({"workload": asdict(work), "timings": timings}, default=asdict))
     else:

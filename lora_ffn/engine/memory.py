@@ -65,7 +65,9 @@ def estimate_memory(
     # A sharded layer is gathered while it runs and the next is prefetched; a 4-bit matrix is unpacked for each product.
     whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized == "nf4" else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
-    activations = Activations(layout, adapters.targets, dtype, device or default_device(), adapters.dora, adapters.dropout)
+    activations = Activations(
+        layout, adapters.targets, dtype, device or default_device(), adapters.dora, adapters.dropout
+    )
     return MemoryEstimate(weights, BYTES_PER_PARAMETER * adapters.stored, activations.peak(tokens, checkpointing))
 
 

@@ -99,7 +99,7 @@ class Muon(torch.optim.AdamW):
             for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
                 if group["weight_decay"]:
                     torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(parameters, steps.unbind(), alpha=-group["lr"] * size)
+                torch._foreach_add_(parameters, steps.mul_(-group["lr"] * size).unbind())  # `alpha` can overflow
         super().step()
 
 

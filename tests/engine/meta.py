@@ -87,7 +87,9 @@ def base(shape):
     family, sizes, others = SHAPES[shape]
     settings = dict(zip(NAMES.split(), sizes, strict=True))
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings, **others), dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(family, **settings, **others), dtype=torch.bfloat16
+        )
 
 
 def step(model, rows, length, **adapter):

@@ -29,7 +29,9 @@ def test_dropout_has_the_gradient_of_its_own_mask():
     assert kept.survivors.float().mean() == pytest.approx(0.7, abs=0.03)
     a, b = projection.a, projection.b
     expected = layer.base_layer(x) + layer.scaling["default"] * (x * kept.survivors / 0.7) @ a.T @ b.T
-    torch.testing.assert_close((y, *found), (expected, *torch.autograd.grad(expected, (x, a, b), dy)), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        (y, *found), (expected, *torch.autograd.grad(expected, (x, a, b), dy)), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_dora_keeps_the_ffn_fused_beside_biases():

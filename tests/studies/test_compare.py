@@ -296,7 +296,7 @@ def test_a_folder_in_use_or_with_other_files_is_left_alone(study, small, tmp_pat
 
 def test_a_diverging_rate_or_variant_does_not_end_the_study(study, small, tmp_path):
     variants = {"wild": {"lr": 1e30}, "tame": {"strategy": "minimal"}}
-    options = small | {"strategies": ["full", "gate_up", "minimal"], "lrs": [1e-2, 1e37], "seeds": [0]}
+    options = small | {"strategies": ["full", "gate_up", "minimal"], "lrs": [1e-2, 1e38], "seeds": [0]}
     result = compare(**options, variants=variants, output=tmp_path)
     assert [trial.status for trial in result.variants[0].trials] == ["diverged"]
     assert (result.variants[0].scores, result.recommended.name, result.recommended.lr) == ({}, "tame", 1e-2)
