@@ -31,6 +31,7 @@ NEEDS = {"gpu", "hub", "program", "install", "time"}
 INTERPRETERS = {"bash": ["bash", "-euo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
 INTERPRETERS["sh"] = INTERPRETERS["bash"]
 FENCE = re.compile(r"^(?:<!-- (?P<marker>[^\n]*) -->\n)?```(?P<language>\w*)\n(?P<code>.*?)^```$", re.M | re.S)
+PROGRESS = re.compile(r"^step \d+/.*\n(?=step )", re.M)  # of a run's progress lines, only the last is shown
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "COLUMNS": "110", "NO_COLOR": "1", "no_proxy": "127.0.0.1"}
 
 
@@ -115,7 +116,7 @@ def run_page(page: Path, real: bool, folder: Path, update: bool) -> int:
                 print(f"{block} FAILED\n{done.stdout}{done.stderr}" if done.returncode else f"{block} ok", flush=True)
                 failures += done.returncode != 0
                 if block.output and not done.returncode:
-                    lines = done.stdout.replace(f"{folder}{os.sep}", "").strip("\n").splitlines()
+                    lines = PROGRESS.sub("", done.stdout).replace(f"{folder}{os.sep}", "").strip("\n").splitlines()
                     printed[block.output] = "".join(line.rstrip() + "\n" for line in lines)
     if update and printed:
         text = page.read_text(encoding="utf-8")
@@ -137,7 +138,7 @@ def main() -> None:
         scratch = Path(name).resolve()
         ENV["LORA_FFN_CACHE"] = os.environ["LORA_FFN_CACHE"] = str(scratch / "cache")
         if args.only != "tiny":
-            (scratch / "real").mkdir()
+            shutil.copytree(ROOT / "recipes", scratch / "real/recipes")
             for page in dict.fromkeys([WALKTHROUGH, *pages]):  # the others use the walk-through's files
                 failures += run_page(page, True, scratch / "real", args.update)
         if args.only != "real":

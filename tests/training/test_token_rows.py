@@ -6,9 +6,12 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from lora_ffn import LoraFfnError, evaluate, export, generate, merge
+from lora_ffn.adapters.attach import switched
+from lora_ffn.generation.decode import complete
+from lora_ffn.loading.adapters import load_adapter
 from lora_ffn.runs.record import read_run
 from tests.tiny import CHATML, tiny_model, tiny_tokenizer
-from tests.training.support import Crash, assert_identical, crash_at
+from tests.training.support import Crash, assert_close, assert_identical, crash_at, two_ranks
 
 ROWS = [{"prompt": word, "completion": "ok"} for word in ("a", "bb", "c", "dd")]
 NEW = [f"<w{i}>" for i in range(6)]  # the base has five spare rows
@@ -77,6 +80,33 @@ def test_a_run_with_new_tokens_resumes_continues_and_leaves_a_loaded_model_as_it
         train("more", **options, init_adapter=whole.output, train_tokens=["<another>"])
     with pytest.raises(LoraFfnError, match="needs a base of its own"):
         generate(whole.output, model=model, prompt="a")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_runs_with_and_without_rows_share_a_base(train, tmp_path, tied):
+    tiny_model(tie_word_embeddings=tied).save_pretrained(base := tmp_path / "base")
+    tiny_tokenizer().save_pretrained(base)
+    tokens = {"first": [], "rows": ["<|im_end|>", "!"], "other_rows": ["!"], "last": []}
+    runs = {name: train(name, model=base, train_tokens=own, max_steps=2, lr=0.01) for name, own in tokens.items()}
+    model, ids = AutoModelForCausalLM.from_pretrained(base), torch.tensor([[1, 3, 2, 3]])
+    for name, run in runs.items():
+        model = load_adapter(model, str(run.output), name, shared=True)
+    for name, run in runs.items():
+        alone = AutoPeftModelForCausalLM.from_pretrained(run.output)
+        expected = alone.generate(ids, max_new_tokens=8, eos_token_id=None)[:, 4:].tolist()
+        with switched(model, name):
+            torch.testing.assert_close(model(ids).logits, alone(ids).logits)
+            assert complete(model, ids.tolist(), [], max_new_tokens=8) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shard", [False, True])
+def test_two_processes_train_the_same_rows_on_the_same_mixture(train, options, tmp_path, shard):
+    changes = {"train_tokens": NEW, "data": [ROWS, [{"prompt": "q", "completion": NEW[-1]}]], "data_weights": [1, 1]}
+    changes |= {"max_steps": 3, "optimizer": "adamw"}
+    codes, errors = two_ranks(options | changes | {"output": tmp_path / "two", "shard": shard}, tmp_path)
+    assert codes == [0, 0], errors
+    assert_close(tmp_path / "two", train(**changes).output)
 
 
 def test_a_gguf_adapter_is_refused_since_it_would_lose_the_rows(train, tmp_path):
