@@ -58,8 +58,9 @@ class Differences:
         if self.seeds.min() > 1:
             spent = error * self._share(sequential)
             pooled, freedom, excess = self._pool()
-            squares += _t(freedom, spent / pairs) ** 2 * pooled / self.seeds
-            squares += _t(self.seeds - 1, spent) ** 2 * excess / self.seeds
+            shared = _t(freedom, spent / pairs) ** 2 * pooled + _t(self.seeds - 1, spent) ** 2 * excess
+            # With many seeds, t no longer has the slack to cover a pair that is somewhat noisier than the pool.
+            squares += np.maximum(shared, _t(np.inf, spent / pairs) ** 2 * self.seed_variance) / self.seeds
         return np.sqrt(squares) * apart
 
     def _share(self, sequential: bool) -> np.ndarray | float:

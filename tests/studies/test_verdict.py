@@ -99,6 +99,12 @@ def test_without_a_true_difference_few_studies_find_one(case, seeds):
     assert np.mean(any_claim) <= np.mean([study.beats.any() for study in studies]) <= 0.05
 
 
+def test_many_seeds_do_not_let_steady_variants_narrow_the_intervals_of_noisy_ones():
+    rng, noises = np.random.default_rng(0), [0.1] * 6 + [0.02] * 6
+    tables = (simulated(rng, [1] * 12, 60, 2, noises, row_noise=0, noise=0) for _ in range(500))
+    assert np.mean([(found.mean > found.half_widths(0.95)).any() for found in map(Differences.of, tables)]) <= 0.05
+
+
 def test_further_seeds_go_only_to_the_close_call():
     rng = np.random.default_rng(0)
     found = standings(simulated(rng, [1.05, 1.0, 3.0], 5, seed_noise=0.02))
