@@ -1,7 +1,6 @@
 """Put several runs on the same rows, so that their scores can be paired."""
 
 import json
-from collections import Counter
 from collections.abc import Sequence
 
 from lora_ffn.data.conversation import Conversation
@@ -16,7 +15,7 @@ def same_rows(corpora: Sequence[Corpus], *, whole: bool, held_out: bool) -> list
     if whole and len(set(map(len, corpora))) == 1:  # the runs may word a row differently, by their prompt templates
         return list(corpora)
     places = [_places(corpus) for corpus in corpora]
-    shared = [key for key in places[0] if all(key in own for own in places)]
+    shared = sorted(rows for key in places[0] for rows in _paired(corpora, [own.get(key, []) for own in places]))
     if not shared:
         raise LoraFfnError(
             "These runs have no held-out row in common. Pass --data, with rows that none of them trained on."
@@ -24,18 +23,24 @@ def same_rows(corpora: Sequence[Corpus], *, whole: bool, held_out: bool) -> list
             else "These runs leave out different rows, and make different prompts or answers of the rest, so the rows "
             "cannot be paired. Pass the columns and a --max-length that suit them all."
         )
-    return [corpus.select([own[key] for key in shared]) for corpus, own in zip(corpora, places, strict=True)]
+    return [corpus.select(list(rows)) for corpus, rows in zip(corpora, zip(*shared, strict=True), strict=True)]
 
 
-def _places(corpus: Corpus) -> dict[tuple[str, int], int]:
-    """Each row's position, by its content and by how often that has come before."""
-    seen: Counter[str] = Counter()
-    places = {}
+def _places(corpus: Corpus) -> dict[str, list[int]]:
+    """The positions of the rows, by their content."""
+    places: dict[str, list[int]] = {}
     for row in range(len(corpus)):
-        content = _content(corpus.conversation(row))
-        places[content, seen[content]] = row
-        seen[content] += 1
+        places.setdefault(_content(corpus.conversation(row)), []).append(row)
     return places
+
+
+def _paired(corpora: Sequence[Corpus], alike: list[list[int]]) -> list[tuple[int, ...]]:
+    """Each corpus's rows of one content, in order. They may yet differ in a rejected reply, a system prompt or tools.
+
+    If they do, and a run lacks some of them, nothing tells which. Then none is paired.
+    """
+    differ = (corpus[row] != corpus[rows[0]] for corpus, rows in zip(corpora, alike, strict=True) for row in rows[1:])
+    return [] if len(set(map(len, alike))) > 1 and any(differ) else list(zip(*alike, strict=False))
 
 
 def _content(row: Conversation) -> str:

@@ -6,8 +6,9 @@ import pytest
 from peft import PeftModel
 from scipy import stats
 
-from lora_ffn import LoraFfnError, compare, evaluate, finetune
+from lora_ffn import LoraFfnError, compare, evaluate, finetune, preview_data
 from lora_ffn.cli import main
+from lora_ffn.evaluation.pairing import same_rows
 from tests.evaluation.test_evaluate import stock_loss
 from tests.tiny import tiny_model
 
@@ -79,6 +80,18 @@ def test_rows_that_one_run_leaves_out_and_losses_of_other_tokens_are_not_compare
     assert [[p.prompt for p in own.predictions] for own in result.runs.values()] == [["cat ", "cat cat "]] * 2
     assert list(result.changes()[str(short)]) == ["exact_match"]
     assert "losses are not compared" in str(result)
+
+
+def test_a_pair_is_not_taken_for_another_with_the_same_chosen_reply(tiny_folder):
+    sides = [("cat", "woof " * 20), ("cat", "moo"), ("dog", "moo"), ("cow", "baa")]
+    data = [{"prompt": prompt, "chosen": "mew", "rejected": rejected} for prompt, rejected in sides]
+    corpora = [
+        preview_data(model=tiny_folder, data=data, eval_fraction=0, max_length=length).data.train
+        for length in (60, 200)
+    ]
+    assert list(map(len, corpora)) == [3, 4]
+    first, second = same_rows(corpora, whole=False, held_out=False)
+    assert list(first) == list(second) == list(corpora[1])[2:]
 
 
 def test_a_metric_from_a_file_may_give_several_figures(run, rows, tmp_path, capsys):
