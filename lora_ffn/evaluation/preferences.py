@@ -70,7 +70,8 @@ def _saved_reference(folder: str, engine: Engine) -> Reference:
     own = {key: weight.clone() for key, weight in own.items()}
     try:
         set_peft_model_state_dict(model, renamed(read_adapter_files(folder)[1], model), name)
-        return Reference(engine, [parameter for key, parameter in model.named_parameters() if ".lora_" in key])
+        parts = ".lora_", ".trainable_tokens_delta."
+        return Reference(engine, [p for key, p in model.named_parameters() if any(part in key for part in parts)])
     finally:
         set_peft_model_state_dict(model, own, name)
 

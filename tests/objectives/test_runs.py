@@ -18,7 +18,7 @@ from lora_ffn.runs.log import Step
 from lora_ffn.runs.record import read_run
 from tests.data.support import write_jsonl
 from tests.objectives.support import TOKENIZER, labelled, pairs, reply_logprobs, rows_for
-from tests.tiny import tiny_model
+from tests.tiny import randomize_adapters, tiny_model
 from tests.training.support import Crash, assert_close, assert_identical, crash_at, sums, two_ranks
 
 
@@ -148,6 +148,16 @@ def test_the_log_and_eval_measure_against_the_starting_adapter_as_stock_peft_doe
     assert result.base.totals.keys() == {"loss", "perplexity", "chosen_logprob", "rejected_logprob"}
     assert tuned.eval_loss_before == pytest.approx(math.log(2))
     assert "eval_reward_accuracy" in json.loads((tuned.output / "metrics.jsonl").read_text().splitlines()[-1])
+
+
+def test_the_starting_adapters_token_rows_are_part_of_the_reference(options, tmp_path):
+    model = lora_ffn.add_adapters(tiny_model(), rank=4, tokens=range(3, 250))
+    randomize_adapters(model).save_pretrained(tmp_path / "start")
+    run = lora_ffn.finetune(**options | {"init_adapter": tmp_path / "start"}, output=tmp_path / "run")
+    expected = stock_figures(run.output, tmp_path / "start", pairs(4, 20))["reward_margin"]
+    scored = lora_ffn.evaluate(run.output, data=pairs(4, 20), base=False, dtype="float32")
+    for found in (run.held_out, scored.totals):
+        assert found["reward_margin"] == pytest.approx(expected, abs=1e-4)
 
 
 def test_eval_never_takes_another_adapter_for_a_reference_that_has_moved(tuned, start, tmp_path, caplog):
