@@ -47,18 +47,18 @@ def calibrate(engine: Engine, layers: list[Any], examples: Iterable[Example]) ->
             hooks.enter_context(layer.register_forward_hook(partial(record, index)))
         engine.visit(_sample(examples), lambda tree: paths.extend(_paths(tree)))
 
-    distinct, found = torch.from_numpy(np.unique(paths, return_index=True)[1]), {}
+    distinct, measured = torch.from_numpy(np.unique(paths, return_index=True)[1]), None
     for layer, parts, norms in zip(layers, inputs, outputs, strict=True):
         # An expert sees only some tokens, or none.
         tokens = distinct if sum(map(len, parts)) == len(paths) else slice(None)
         parts, norms = parts or [torch.zeros(1, layer.in_features)], norms or [torch.zeros(1, device=engine.device)]
-        if id(parts[0]) not in found:
+        if parts[0] is not measured:
             x = torch.cat(parts)[tokens].to(engine.device).float()
             sizes = x.norm(dim=1, keepdim=True)
             with seeded(engine.device, 0):
-                found = {id(parts[0]): Whitening.of(x.mul_(_clipped(sizes) / sizes.clamp(min=1e-30)))}
+                measured, whitening = parts[0], Whitening.of(x.mul_(_clipped(sizes) / sizes.clamp(min=1e-30)))
         gain = (_clipped(torch.cat(norms)[tokens]).square().mean() / layer.out_features).sqrt()
-        yield found[id(parts[0])], gain.where(gain > 0, 1)
+        yield whitening, gain.where(gain > 0, 1)
 
 
 def _clipped(norms: Tensor) -> Tensor:

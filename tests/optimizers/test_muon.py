@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from lora_ffn import LoraFfnError, TrainConfig, add_adapters, lora_pairs, open_engine, supervised
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.optimizers import muon
+from lora_ffn.optimizers.calibration import calibrate
 from lora_ffn.optimizers.muon import Muon, polar
 from lora_ffn.optimizers.whitening import DAMPING, Whitening
 from lora_ffn.runs import read_run
@@ -191,6 +192,13 @@ def test_the_drift_is_the_divergence_of_stock_peft_from_its_base(train):
     )
     assert result.drift == pytest.approx(float(torch.distributions.kl_divergence(base, tuned).mean()), rel=1e-3)
     assert result.drift > 1e-3
+
+
+def test_matrices_that_no_token_reaches_get_a_whitening_of_their_own_width():
+    """As experts that are separate modules can be."""
+    layers = [torch.nn.Linear(width, 4) for width in range(8, 40)]
+    measured = calibrate(open_engine(add_adapters(tiny_model(), rank=4)), layers, ROWS[:1])
+    assert [(whitening.channels.shape[1], gain) for whitening, gain in measured] == [(w, 1) for w in range(8, 40)]
 
 
 def test_calibration_is_the_same_in_any_passes_and_passes_over_a_long_shared_prompt():
