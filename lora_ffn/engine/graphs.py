@@ -82,7 +82,7 @@ class Graphs:
             for gradient, new in zip(self.gradients, found, strict=True):
                 gradient.copy_(new)
 
-        main = torch.cuda.current_stream()
+        main = torch.cuda.current_stream(self.stream.device)
         self.stream.wait_stream(main)
         with patched(swapped), torch.cuda.stream(self.stream):
             if not self.captured:  # libraries set themselves up on first use, which cannot be captured
