@@ -115,6 +115,24 @@ def test_with_dropout_equal_rows_get_their_own_masks(dropout):
     torch.testing.assert_close(summed_losses(engine, rows), stock(engine.model, rows)[0])
 
 
+@pytest.mark.parametrize("checkpointing", ["off", "on"])
+def test_adapter_dropout_has_the_gradient_of_its_own_masks(checkpointing):
+    engine = fast(tiny_model(), "all_linear", {"dropout": 0.3}, activation_checkpointing=checkpointing)
+
+    def loss():
+        torch.manual_seed(0)
+        return float(backward(engine, branching_rows(prefix=3, count=2, length=3), 1.0).sum())
+
+    loss()
+    for parameter, gradient in [(parameter, parameter.grad) for parameter in engine.trainable[:14]]:  # the first layer
+        step = 0.003 * gradient / gradient.norm()
+        parameter.data += step
+        above = loss()
+        parameter.data -= 2 * step
+        assert (above - loss()) / 0.006 == pytest.approx(float(gradient.norm()), rel=0.01)
+        parameter.data += step
+
+
 def test_a_small_update_survives_bfloat16():
     """Outputs near 1 are 1/128 apart. Rounded twice, an update of 0.003 would vanish from every one of them."""
     model = add_adapters(tiny_model().bfloat16(), "minimal", rank=1, alpha=1)

@@ -15,7 +15,7 @@ from lora_ffn.engine.quantize import Int8Linear, quantize_int8
 from lora_ffn.loading.base import load_base_model
 from lora_ffn.model.layout import count_parameters, find_layout
 from tests.engine.oracle import assert_matches_stock, backward, branching_rows, fast, summed_losses
-from tests.families import FAMILIES
+from tests.families import FAMILIES, MIXTURES
 from tests.tiny import randomize_adapters, tiny_model
 
 CPU = torch.device("cpu")
@@ -108,9 +108,24 @@ def test_the_copy_is_given_up_first_when_memory_runs_out(caplog):
     assert "without the int8 copy" in caplog.text
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gpt2", "lfm2"])
+def routed_by_token(model):
+    """Rounding can tip a close choice of experts, and their gradients then jump. Here it only moves the weights."""
+    ids = []
+
+    def route(router, inputs, outputs):
+        experts = (ids[-1].reshape(-1, 1) + torch.arange(router.top_k)) % router.num_experts
+        return outputs[0], outputs[0].gather(1, experts).softmax(1), experts
+
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: ids.append(inputs[0]))
+    for module in model.modules():
+        if type(module).__name__.endswith("Router"):
+            module.register_forward_hook(route)
+    return model
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "phi3", "gpt2", "lfm2", *MIXTURES])
 def test_an_int8_base_has_no_other_copy_and_trains_like_the_dense_one(family):
-    dense, base = FAMILIES[family](), FAMILIES[family]()
+    dense, base = (routed_by_token(FAMILIES[family]()) for _ in range(2))
     quantize_int8(base, CPU)
     layers = [base.get_submodule(matrix.path) for matrix in find_layout(base).matrices if not matrix.experts]
     assert all(isinstance(layer, Int8Linear) and all(p.ndim == 1 for p in layer.parameters()) for layer in layers)
