@@ -29,7 +29,7 @@ def shell_lines(code):
     variables = dict(re.findall(r'\b([A-Z]+)="([^"]*)"', code))
     code = re.sub(r"\$([A-Z]+)", lambda name: variables.get(name[1], name[0]), code.replace("\\\n", " "))
     for line in code.splitlines():
-        if re.search(r"lora-ffn |\.py\b", line):
+        if re.search(r"lora-ffn |\.py\b", line := line.removesuffix(" > /dev/null")):
             yield from (shlex.split(command, comments=True) for command in re.split(r" (?:&&|\|) ", line))
 
 

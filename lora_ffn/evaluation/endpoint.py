@@ -154,7 +154,7 @@ def _reply(client: Any, model: str, messages: list[Message], task: Task, limit: 
 
 
 def _for_the_api(message: Message) -> Message:
-    sent = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    sent: Message = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
     if calls := message.get("tool_calls"):
         functions = [call["function"] | {"arguments": dump_json(call["function"]["arguments"])} for call in calls]
         sent["tool_calls"] = [call | {"function": own} for call, own in zip(calls, functions, strict=True)]

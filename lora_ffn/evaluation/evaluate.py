@@ -93,6 +93,7 @@ def evaluate(
             runs[name] = _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
         unlike = [unlike_metrics((targets[0], a), (corpora[0], b)) for a, b in zip(targets, corpora, strict=True)]
         changed = {name: changed_replies(targets[0], runs[names[0]], scores) for name, scores in remote.items()}
+        reasons: dict[str, dict[str, str]]
         reasons = dict(zip(names[1:], unlike[1:], strict=True)) | {name: {} for name in remote}
         result = Comparison(runs | remote, left_out, reasons, changed)
     else:

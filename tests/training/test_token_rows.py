@@ -37,8 +37,15 @@ def stock_reply(model, folder):
     return tokenizer.decode(output[0, inputs["input_ids"].shape[1] :]), model(**inputs).logits
 
 
-@pytest.mark.parametrize("tied", [False, True])
-@pytest.mark.parametrize("stop", ["<|im_end|>", "<|new_end|>"])
+@pytest.mark.parametrize(
+    ("tied", "stop"),
+    [
+        (True, "<|im_end|>"),
+        (False, "<|new_end|>"),
+        pytest.param(False, "<|im_end|>", marks=pytest.mark.slow),
+        pytest.param(True, "<|new_end|>", marks=pytest.mark.slow),
+    ],
+)
 def test_the_model_stops_in_stock_peft_and_merged(train, tmp_path, tied, stop):
     options = {"model": save_base(tmp_path / "base", tied), "data": ROWS, "eval_data": ROWS[:2], "engine": "fast"}
     options |= {"chat_template": CHATML.replace("<|im_end|>", stop), "strategy": "full", "max_steps": 60, "lr": None}
@@ -82,7 +89,7 @@ def test_a_run_with_new_tokens_resumes_continues_and_leaves_a_loaded_model_as_it
         generate(whole.output, model=model, prompt="a")
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_runs_with_and_without_rows_share_a_base(train, tmp_path, tied):
     tiny_model(tie_word_embeddings=tied).save_pretrained(base := tmp_path / "base")
     tiny_tokenizer().save_pretrained(base)
