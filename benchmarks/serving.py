@@ -34,7 +34,8 @@ from lora_ffn.data.conversation import with_system
 from lora_ffn.data.prepare import read_conversations
 from lora_ffn.loading.target import find_target
 
-PEERS = ["--continuous-batching"]
+_SMALL_PAGES = "--continuous-batching --cb-block-size 32 --cb-num-blocks 256 --cb-max-batch-tokens 256"
+PEERS = [_SMALL_PAGES, f"{_SMALL_PAGES} --attn-implementation eager", "--continuous-batching"]
 START_SECONDS = 600
 
 
