@@ -99,7 +99,8 @@ class ReplyRequest(_Body):
         ]
 
     def _sampling(self, defaults: ServeConfig) -> SamplingOptions:
-        given = self.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True) | {"seed": None}
+        given: dict[str, Any] = self.model_dump(include=set(SamplingOptions.model_fields), exclude_none=True)
+        given["seed"] = None
         if given.get("top_k", 1) < 1:
             given["top_k"] = None
         if given.get("top_p") == 0 or given.get("temperature", 1) < _COLDEST:
