@@ -43,8 +43,8 @@ class Int8Linear(nn.Linear):
 
 
 @torch.no_grad()
-def quantize_int8(model: Any, device: torch.device) -> None:
-    """Move a model from the CPU to `device` a layer at a time, replacing its matrices on the way.
+def quantize_int8(model: Any, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Move a model from the CPU to `device` and `dtype` a layer at a time, replacing its matrices on the way.
 
     Each is fitted to its inputs in one pass over fixed random tokens: which channels are large hardly depends on the
     text. The embeddings, the head, routers and stacked experts stay as they are.
@@ -57,11 +57,12 @@ def quantize_int8(model: Any, device: torch.device) -> None:
             model.set_submodule(path, Int8Linear(dense, inputs[0].flatten(0, -2) if inputs else None))
 
     def move(layer: nn.Module, _: Any) -> None:
-        layer.to(device)
+        layer.to(device, dtype)
 
     inside = {id(tensor) for layer in layout.layers for tensor in layer.state_dict(keep_vars=True).values()}
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data if id(tensor) in inside else tensor.data.to(device)
+        if id(tensor) not in inside:
+            tensor.data = tensor.data.to(device, dtype if tensor.is_floating_point() else None)
     del tensor
     count = min(SAMPLE_TOKENS, getattr(layout.config, "max_position_embeddings", SAMPLE_TOKENS))
     ids = torch.randint(layout.config.vocab_size, (1, count), generator=torch.Generator().manual_seed(0))

@@ -150,3 +150,19 @@ def test_a_run_on_an_int8_base_serves_on_the_unquantised_one(tiny_folder, tmp_pa
     assert result.eval_loss < result.eval_loss_before - 0.1
     scores = [evaluate(run, metrics=["loss"], quantize=kind).scores.tallies["loss"].value for kind in ("int8", None)]
     assert scores[0] != scores[1] and scores == pytest.approx([result.eval_loss] * 2, rel=0.01)
+
+
+def test_a_16_bit_checkpoint_is_widened_a_layer_at_a_time_to_the_same_weights(tmp_path, monkeypatch):
+    FAMILIES["llama"]().bfloat16().save_pretrained(tmp_path)
+    options = ModelOptions(model=str(tmp_path), dtype="float32")
+    expected, widest = load_base_model(options, CPU), []
+    quantize_int8(expected, CPU)
+
+    def quantize(model, *arguments):
+        widest.append(max(parameter.itemsize for parameter in model.parameters()))
+        quantize_int8(model, *arguments)
+
+    monkeypatch.setattr("lora_ffn.loading.base.quantize_int8", quantize)
+    found = load_base_model(options.replace(quantize="int8"), CPU)
+    assert widest == [2]
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
