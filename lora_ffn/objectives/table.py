@@ -49,9 +49,8 @@ def _plain(objective: Objective) -> Callable[..., MakeWork]:
 def _preference(rows: RowKind, bind: Callable[..., MakeWork], has_reference: bool, **defaults: float) -> Entry:
     defaults = {"beta": 0.1, "sft_weight": 0.0} | defaults
     shown = ("loss", "reward_accuracy", "reward_margin")
-    return Entry(
-        rows, bind, defaults, {"muon": 0.1, "adamw": 0.1}, has_reference, shown, partial(fading, has_reference)
-    )
+    shares = {"muon": 0.01, "adamw": 0.1}  # about one rate for both. docs/preferences.md has the evidence.
+    return Entry(rows, bind, defaults, shares, has_reference, shown, partial(fading, has_reference))
 
 
 def _pairs(loss: PairLoss, has_reference: bool, **defaults: float) -> Entry:
