@@ -8,7 +8,7 @@ It takes the options of `lora-ffn train`. The facts and the questions are model-
 import sys
 import tempfile
 
-import checkout  # noqa: F401
+import checkout
 
 import lora_ffn
 from lora_ffn.cli.flags import parse
@@ -90,7 +90,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except lora_ffn.LoraFfnError as error:
-        sys.exit(f"error: {error}")
+    checkout.run(main)

@@ -15,7 +15,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Literal
 
-import checkout  # noqa: F401
+import checkout
 from pydantic import Field, PositiveInt
 from training import ALLOCATOR, execute
 
@@ -147,7 +147,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except LoraFfnError as error:
-        sys.exit(f"error: {error}")
+    checkout.run(main)

@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import mean, median
 from typing import Any
 
-import checkout  # noqa: F401
+import checkout
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
-from lora_ffn import LoraFfnError, TrainConfig
+from lora_ffn import TrainConfig
 from lora_ffn.cli.flags import parse
 from lora_ffn.process import tune_process
 
@@ -97,7 +97,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except LoraFfnError as error:
-        sys.exit(f"error: {error}")
+    checkout.run(main)

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import checkout  # noqa: F401
+import checkout
 from matplotlib.figure import Figure
 from options import Benchmark, Workload
 from pydantic import PositiveFloat, PositiveInt
@@ -140,7 +140,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except LoraFfnError as error:
-        sys.exit(f"error: {error}")
+    checkout.run(main)

@@ -19,7 +19,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
-import checkout  # noqa: F401
+import checkout
 from options import Benchmark, Workload
 from rich.console import Console
 from rich.table import Table
@@ -122,7 +122,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except LoraFfnError as error:
-        sys.exit(f"error: {error}")
+    checkout.run(main)
