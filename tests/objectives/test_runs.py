@@ -53,10 +53,9 @@ def test_the_data_chooses_the_objective_and_the_run_says_which(options, tmp_path
     shown = capsys.readouterr().out
     assert f"Objective  {named}" in shown and ("reward accuracy" in shown) == ("sft" not in named)
     assert read_run(tmp_path).settings["objective"] == named[:3]
-    supervised = (
-        7e-3 * 8 / (32 / options["rank"] ** 0.5)
-    )  # at a tenth of it, DPO undoes what supervised training taught
-    share = 1 if "sft" in named else 0.01
+    adapter = json.loads((tmp_path / "adapter_config.json").read_bytes())
+    supervised = 7e-3 * 8 * adapter["r"] ** 0.5 / adapter["lora_alpha"]
+    share = 1 if "sft" in named else 0.01  # at a tenth, DPO undoes what supervised training taught
     assert read_run(tmp_path).settings["lr"] == pytest.approx(share * supervised, rel=0.05)
     assert {sample.expected for sample in result.samples} <= {row["chosen"] for row in pairs(4)}
 
