@@ -18,15 +18,17 @@ def embedding_and_head(model: Any) -> tuple[Any, Any]:
     return model.get_input_embeddings(), model.get_output_embeddings()
 
 
+def embedding_and_head_names(model: Any) -> list[str]:
+    """In a bare model, in the order of its modules."""
+    own = embedding_and_head(model)
+    return [name for name, module in model.named_modules() if module in own]
+
+
 def token_indices(model: Any, tokens: Sequence[int]) -> list[int] | dict[str, list[int]]:
     """PEFT's setting for a bare model. A plain list reaches the head only if that is tied."""
     if getattr(model.config, "tie_word_embeddings", False):
         return list(tokens)
-    return {
-        name.rpartition(".")[2]: list(tokens)
-        for name, module in model.named_modules()
-        if module in embedding_and_head(model)
-    }
+    return {name.rpartition(".")[2]: list(tokens) for name in embedding_and_head_names(model)}
 
 
 def tokens_of(config: LoraConfig) -> list[int]:

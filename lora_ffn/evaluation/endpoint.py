@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerFast
 from lora_ffn.config.data import FormatOptions
 from lora_ffn.config.inference import ENDPOINT_KEY_VARIABLE, EvalConfig
 from lora_ffn.config.model import ModelOptions
-from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.chat.vocabulary import Vocabulary
 from lora_ffn.data.conversation import Message, with_system
 from lora_ffn.data.corpus import Corpus
@@ -55,7 +54,7 @@ def score_endpoint(
     """What to call the endpoint, and its scores on the rows that the `target` is scored on."""
     if not (metrics := {name: metric for name, metric in metrics.items() if generates([name])}):
         raise LoraFfnError("An endpoint gives replies and no loss. Add exact_match or chrf to --metrics.")
-    chat, rows = ChatFormat(target.tokenizer, target.format, target.vocabulary), drawn_rows(corpus, config)
+    chat, rows = target.chat, drawn_rows(corpus, config)
     tasks = find_tasks(chat, corpus, rows)
     room, replies = reply_room(chat, tasks, config), []
     with _connected(config.endpoint or "") as client, ThreadPoolExecutor(config.batch_size or REQUESTS_AT_ONCE) as pool:
@@ -74,7 +73,7 @@ def score_endpoint(
 
 def changed_replies(target: Target, first: Scores, second: Scores) -> int:
     """How many prompts the two answer differently, apart from their reasoning and the spelling of calls."""
-    final_text = answer_reader(ChatFormat(target.tokenizer, target.format).template)
+    final_text = answer_reader(target.chat.template)
 
     def answers(scores: Scores) -> Iterator[Any]:
         for prediction in scores.predictions:

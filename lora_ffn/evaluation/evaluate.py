@@ -9,8 +9,8 @@ from typing import Any
 from peft import PeftModel
 
 from lora_ffn.config.inference import EvalConfig
-from lora_ffn.data.chat.format import ChatFormat
 from lora_ffn.data.corpus import Corpus
+from lora_ffn.data.values import repeated
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.evaluation.choose import (
     Metric,
@@ -109,7 +109,7 @@ def _names(config: EvalConfig) -> list[str]:
     names = [config.target or config.model or "model", *config.others]
     if config.others and not config.target:
         raise LoraFfnError("Name each run or model to compare, as in: lora-ffn eval runs/a runs/b")
-    if twice := [name for name in names if names.count(name) > 1]:
+    if twice := repeated(names):
         raise LoraFfnError(f"{twice[0]} is named twice. Name each run once.")
     return names
 
@@ -134,8 +134,7 @@ def _with_fitting(
     check_metrics(named, corpus)
     added = ["loss"] * bool(config.predictions)
     if not config.extract and (generates(named) or not stated):
-        template = ChatFormat(found.tokenizer, found.format, found.vocabulary).template
-        added += fitting_metrics(corpus, answer_reader(template))
+        added += fitting_metrics(corpus, answer_reader(found.chat.template))
     if (config.predictions or config.endpoint) and not (stated or generates(added)) and corpus.conversation(0).messages:
         added.append("chrf")
     return named | {name: name for name in added if name not in named}

@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from lora_ffn.adapters.saved import read_lora
+from lora_ffn.adapters.token_rows import embedding_and_head, embedding_and_head_names
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.loading.adapters import bare_name, load_adapter
@@ -31,8 +32,9 @@ class Changes:
 def adapter_changes(folder: str, base: ModelOptions, stored: Callable[[str], Tensor] | None = None) -> Changes:
     """`stored` gives a weight of the base. Without it, only the names in `values` mean anything."""
     model = empty_model(base)
-    ends = [f"{name}.weight" for name, module in model.named_modules() if module in _ends(model)]
-    tied = _ends(model)[0].weight is _ends(model)[1].weight
+    ends = [f"{name}.weight" for name in embedding_and_head_names(model)]
+    embedding, head = embedding_and_head(model)
+    tied = embedding.weight is head.weight
     whole = _needed_whole(model, read_lora(folder, model)[1], ends)
     _fill(model, whole, stored)
     adapted = load_adapter(model, folder).requires_grad_(False)
@@ -46,7 +48,7 @@ def adapter_changes(folder: str, base: ModelOptions, stored: Callable[[str], Ten
     for path, layer in reversed(layers.values()):  # out of the way of the merge below. Those on experts are nested.
         model.set_submodule(path, layer.get_base_layer())
     if tied and ends[0] in whole:  # or an update of one would reach the other
-        for module in _ends(model)[1].modules():
+        for module in model.get_output_embeddings().modules():
             if (weight := dict(module.named_parameters(recurse=False)).get("weight")) is not None:
                 module.weight = nn.Parameter(weight.clone(), requires_grad=False)
     try:
@@ -57,10 +59,6 @@ def adapter_changes(folder: str, base: ModelOptions, stored: Callable[[str], Ten
     values = {name: state[name].float() for name in sorted(whole)}
     untied = tied and ends[0] in values and not torch.equal(*(values[name] for name in ends))
     return Changes({name: layer for name, (_, layer) in layers.items()}, values, untied)
-
-
-def _ends(model: Any) -> tuple[Any, Any]:
-    return model.get_input_embeddings(), model.get_output_embeddings()
 
 
 def _needed_whole(model: nn.Module, keys: Iterable[str], ends: list[str]) -> set[str]:

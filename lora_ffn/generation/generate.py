@@ -58,7 +58,7 @@ def generate(
         conversations = list(
             read_conversations(data_options(found, config, given.rows), given.rows, need_replies=False)
         )
-    chat = ChatFormat(found.tokenizer, found.format, found.vocabulary)
+    chat = found.chat
     stop_ids = chat.stop_ids
     prompts = [_prompt(chat, conversation, config.raw) for conversation in conversations]
 

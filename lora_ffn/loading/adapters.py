@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lora_ffn.adapters.names import PEFT_PREFIX
 from lora_ffn.adapters.saved import read_lora
-from lora_ffn.adapters.token_rows import grow, tokens_of
+from lora_ffn.adapters.token_rows import embedding_and_head_names, grow, tokens_of
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import bare_model
 from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
@@ -27,9 +27,8 @@ def bare_name(key: str) -> str:
 
 def resize_for(model: Any, config: Any, weights: Mapping[str, Tensor]) -> None:
     """Give a bare model the vocabulary of an adapter that holds its own embeddings, or rows for new tokens."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    names = {f"{name}.weight" for name, module in model.named_modules() if module in ends}
-    shape = ends[0].weight.shape
+    names = {f"{name}.weight" for name in embedding_and_head_names(model)}
+    shape = model.get_input_embeddings().weight.shape
     saved = next((weight.shape for key, weight in weights.items() if bare_name(key) in names), shape)
     if saved[0] != shape[0] and saved[1:] == shape[1:]:
         model.resize_token_embeddings(saved[0], mean_resizing=False)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,10 @@ class Target:
     base_named: bool
     """The caller chose the base, by name or as a loaded model."""
     vocabulary: Vocabulary
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer, self.format, self.vocabulary)
 
 
 @dataclass(frozen=True)
@@ -189,7 +194,7 @@ def _format(remembered: dict[str, Any], options: TargetOptions) -> FormatOptions
 @contextmanager
 def open_target(target: Target, model: Any = None) -> Iterator[Loaded]:
     """The target with its weights. A caller's `model` is left as it was found."""
-    chat = ChatFormat(target.tokenizer, target.format, target.vocabulary)
+    chat = target.chat
     model = model.model if isinstance(model, Loaded) else model
     own = model is None
     model = load_base_model(target.base) if own else model

@@ -35,9 +35,8 @@ def open_models(config: ServeConfig) -> tuple[Any, dict[str, Served]]:
     owner = _shared_base(names, targets)
     served = {}
     for number, (name, target) in enumerate(zip(names, targets, strict=True)):
-        chat = ChatFormat(target.tokenizer, target.format, target.vocabulary)
         adapter = f"run_{number}" if target.adapter else None
-        served[name] = Served(name, adapter, chat, CallReader(chat), target.context)
+        served[name] = Served(name, adapter, target.chat, CallReader(target.chat), target.context)
     model = load_base_model(owner.base)
     for target in targets:
         if target.adapter and target.record:
