@@ -8,6 +8,7 @@ from torch import Tensor
 from lora_ffn.model.hardware import has_bfloat16
 
 THIN = 64  # a product with a side this short is bound by memory, as a LoRA factor's is
+FEW_ROWS = 128  # as in decoding
 
 
 @cache
@@ -22,9 +23,13 @@ def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 @cache
-def prefers_onednn() -> bool:
-    """Whether to multiply float32 through oneDNN instead of MKL, which leaves AVX-512 unused on AMD processors."""
-    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+def prefers_onednn(few_rows: bool) -> bool:
+    """Whether to multiply float32 through oneDNN instead of MKL.
+
+    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it takes up to twice as long over a few rows.
+    """
+    capability = torch.backends.cpu.get_cpu_capability()
+    return torch.backends.mkldnn.is_available() and (capability == "AVX512" or (capability == "AVX2" and few_rows))
 
 
 def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -32,7 +37,7 @@ def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     dtype = compute_dtype(left.dtype, left.device)
     if dtype != left.dtype:
         return addmm(None if onto is None else onto.to(dtype), left.to(dtype), right.to(dtype)).to(left.dtype)
-    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and prefers_onednn():
+    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and prefers_onednn(len(left) <= FEW_ROWS):
         result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
         return result if onto is None else result.add_(onto)
     return left @ right if onto is None else onto.addmm_(left, right)
