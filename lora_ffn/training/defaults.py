@@ -10,6 +10,7 @@ from lora_ffn.training.schedule import Schedule
 ADAMW_LR = 5e-4
 MUON_LR = 7e-3  # at rank 16 and a scale of 2
 SHORT_RUN = 60  # steps. A longer run has more time to arrive, and does better with less noise.
+FEW_EPOCHS = 6  # by then the rows are learned, so further epochs must not take the adapter further
 STEPS_PER_HELD_OUT_BATCH = 10  # a forward pass is under half a step, so evaluation stays under 5% of the time
 FEWEST_HELD_OUT = 20  # fewer rows choose by luck, and in a list of facts they would stop the others being learned
 
@@ -17,8 +18,9 @@ FEWEST_HELD_OUT = 20  # fewer rows choose by luck, and in a list of facts they w
 def with_defaults(config: TrainConfig, plan: AdapterPlan, rows: int, held_out: int) -> TrainConfig:
     if config.optimizer == "adamw":
         return config.replace(lr=config.lr or ADAMW_LR, schedule=config.schedule or "cosine")
-    steps = Schedule(config, rows).steps
+    steps = (schedule := Schedule(config, rows)).steps
     lr = MUON_LR * 8 / (plan.scale * plan.rank**0.5) * min(1, SHORT_RUN / steps) ** (1 / 3)
+    lr *= min(1, FEW_EPOCHS * schedule.steps_per_epoch / steps)
     if all(matrix.experts for matrix in plan.targets):  # they take AdamW
         lr = MOST_ADAMW_LR
     lr /= config.lora_plus  # B's step is already as large as is safe

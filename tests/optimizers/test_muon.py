@@ -174,10 +174,10 @@ def test_the_defaults_follow_the_rows_and_adamw_keeps_its_own(train, tmp_path):
         record = read_run(tmp_path / name)
         return record.schedule["steps"], *(record.settings[key] for key in ("lr", "schedule", "eval_every"))
 
-    assert chosen("few", 30, rank=16) == (40, 7e-3, "linear", None)
+    assert chosen("few", 30, rank=16) == (40, 2.1e-3, "linear", None)  # twenty epochs
     assert chosen("more", 320, rank=64) == (54, 1.4e-2, "linear", 18)
     assert chosen("adamw", 320, optimizer="adamw") == (54, 5e-4, "cosine", None)
-    assert chosen("plus", 30, rank=16, lora_plus=10) == (40, 7e-4, "linear", None)
+    assert chosen("plus", 30, rank=16, lora_plus=10) == (40, 2.1e-4, "linear", None)
     with pytest.raises(LoraFfnError, match="needs --eval-every"):
         chosen("patient", 320, patience=3)
 
