@@ -110,7 +110,7 @@ def draw(path: str, runs: dict[str, Run]) -> None:
         [line] = axes.plot(run.ends, run.losses, linewidth=1, label=name)
         axes.plot(run.seconds, run.held_out, "o", color=line.get_color())
         label = f"{run.held_out:.3f}\n{run.seconds:.0f} s"
-        axes.annotate(label, (run.seconds, run.held_out), (6, 0), textcoords="offset points", va="center")
+        axes.annotate(label, (run.seconds, run.held_out), (0, 22), textcoords="offset points", ha="center")
     axes.plot([], [], "o", color="gray", label="held-out loss, at exit")
     axes.set(xlabel="seconds since launch", ylabel="loss of each step's rows")
     axes.set_xlim(0, 1.12 * max(run.seconds for run in runs.values()))

@@ -62,7 +62,7 @@ def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch,
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(matmul, "prefers_onednn", lambda few_rows: True)
+    monkeypatch.setattr(matmul, "onednn_rows", lambda: range(10**6))
     model = tiny_model(hidden_size=96, intermediate_size=128, mlp_bias=True)
     assert_matches_stock(fast(model, "all_linear"), branching_rows())
 

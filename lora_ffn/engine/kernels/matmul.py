@@ -1,5 +1,6 @@
 """Matrix products, each through the best kernel that PyTorch has for the hardware."""
 
+import sys
 from functools import cache
 
 import torch
@@ -23,13 +24,17 @@ def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
 
 
 @cache
-def prefers_onednn(few_rows: bool) -> bool:
-    """Whether to multiply float32 through oneDNN instead of MKL.
+def onednn_rows() -> range:
+    """The heights of float32 products that oneDNN computes sooner than MKL.
 
-    On AMD processors MKL leaves AVX-512 unused, and with AVX2 it takes up to twice as long over a few rows.
+    MKL takes up to twice as long over a few rows, and on AMD processors it leaves AVX-512 unused.
     """
     capability = torch.backends.cpu.get_cpu_capability()
-    return torch.backends.mkldnn.is_available() and (capability == "AVX512" or (capability == "AVX2" and few_rows))
+    if capability not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
+        return range(0)
+    if "Intel" in torch.cpu.get_capabilities()["cpu_name"]:
+        return range(2, FEW_ROWS + 1)
+    return range(sys.maxsize if capability == "AVX512" else FEW_ROWS + 1)
 
 
 def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -37,7 +42,7 @@ def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     dtype = compute_dtype(left.dtype, left.device)
     if dtype != left.dtype:
         return addmm(None if onto is None else onto.to(dtype), left.to(dtype), right.to(dtype)).to(left.dtype)
-    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and prefers_onednn(len(left) <= FEW_ROWS):
+    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and len(left) in onednn_rows():
         result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
         return result if onto is None else result.add_(onto)
     return left @ right if onto is None else onto.addmm_(left, right)
