@@ -13,6 +13,7 @@ from trl import DPOConfig, DPOTrainer
 
 from lora_ffn import TrainConfig
 from lora_ffn.distributed.world import World
+from lora_ffn.engine.quantize import quantize_int8
 from lora_ffn.loading.arguments import Given
 from lora_ffn.objectives.orpo import orpo as orpo_loss
 from lora_ffn.objectives.pairs import Coefficients, Side
@@ -128,10 +129,13 @@ def test_steps_equal_the_papers_formula_on_stock_peft(start, formula):
     assert formula is not kto or steps[2].metrics["kl"] > 0.1, "so that the estimate is tested"
 
 
+@pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("continues", [False, True])
-def test_in_bfloat16_the_first_loss_is_ln_2_and_stays_near_it_until_the_adapter_moves(start, continues):
-    options = {"init_adapter": start if continues else None, "lr": 1e-12}
-    with trainer_for(pairs(6), tiny_model().bfloat16(), **options) as trainer:
+def test_in_bfloat16_the_first_loss_is_ln_2_and_stays_near_it_until_the_adapter_moves(start, continues, int8):
+    options, model = {"init_adapter": start if continues else None, "lr": 1e-12}, tiny_model().bfloat16()
+    if int8:
+        quantize_int8(model, torch.device("cpu"))
+    with trainer_for(pairs(6), model, **options) as trainer:
         assert trainer.step().loss == pytest.approx(math.log(2), abs=1e-6)
         assert [trainer.step().loss, trainer.step().loss] == pytest.approx([math.log(2)] * 2, abs=2e-3)
 

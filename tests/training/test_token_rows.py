@@ -48,7 +48,8 @@ def stock_reply(model, folder):
 )
 def test_the_model_stops_in_stock_peft_and_merged(train, tmp_path, tied, stop):
     options = {"model": save_base(tmp_path / "base", tied), "data": ROWS, "eval_data": ROWS[:2], "engine": "fast"}
-    options |= {"chat_template": CHATML.replace("<|im_end|>", stop), "strategy": "full", "max_steps": 60, "lr": None}
+    options |= {"chat_template": CHATML.replace("<|im_end|>", stop), "strategy": "full", "max_steps": 60}
+    options["lr"] = 3.5e-3  # the default before it falls with the epochs: a random model has everything to learn
     new = [*NEW[:5], stop] * (stop == "<|new_end|>")
     run = train(**options, train_tokens=new, eval_every=0)
     record = read_run(run.output)
