@@ -61,8 +61,9 @@ def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch,
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-def test_onednn_products_give_the_same_gradients(monkeypatch):
-    monkeypatch.setattr(matmul, "onednn_rows", lambda: range(10**6))
+@pytest.mark.parametrize("kernel", [matmul._onednn, matmul._transposed])
+def test_each_float32_kernel_gives_the_same_gradients(monkeypatch, kernel):
+    monkeypatch.setattr(matmul, "float32_kernel", lambda rows: kernel)
     model = tiny_model(hidden_size=96, intermediate_size=128, mlp_bias=True)
     assert_matches_stock(fast(model, "all_linear"), branching_rows())
 

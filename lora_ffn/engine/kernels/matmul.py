@@ -1,6 +1,6 @@
 """Matrix products, each through the best kernel that PyTorch has for the hardware."""
 
-import sys
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -10,6 +10,7 @@ from lora_ffn.model.hardware import has_bfloat16
 
 THIN = 64  # a product with a side this short is bound by memory, as a LoRA factor's is
 FEW_ROWS = 128  # as in decoding
+TRANSPOSED_ROWS = range(4, 49)
 
 
 @cache
@@ -23,18 +24,26 @@ def compute_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
     return dtype if native or dtype.itemsize > 2 else torch.float32
 
 
-@cache
-def onednn_rows() -> range:
-    """The heights of float32 products that oneDNN computes sooner than MKL.
+def _transposed(left: Tensor, right: Tensor) -> Tensor:
+    return torch.mm(right.T, left.T).T
 
-    MKL takes up to twice as long over a few rows, and on AMD processors it leaves AVX-512 unused.
+
+def _onednn(left: Tensor, right: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+
+
+@cache
+def float32_kernel(rows: int) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """One that multiplies so many rows by a wide matrix sooner than `left @ right` does on this CPU.
+
+    MKL takes twice as long over a few rows as over as many columns, and on AMD processors it leaves AVX-512 unused.
     """
     capability = torch.backends.cpu.get_cpu_capability()
     if capability not in ("AVX2", "AVX512") or not torch.backends.mkldnn.is_available():
-        return range(0)
+        return None
     if "Intel" in torch.cpu.get_capabilities()["cpu_name"]:
-        return range(2, FEW_ROWS + 1)
-    return range(sys.maxsize if capability == "AVX512" else FEW_ROWS + 1)
+        return _transposed if rows in TRANSPOSED_ROWS else None
+    return _onednn if capability == "AVX512" or rows <= FEW_ROWS else None
 
 
 def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
@@ -42,10 +51,10 @@ def addmm(onto: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
     dtype = compute_dtype(left.dtype, left.device)
     if dtype != left.dtype:
         return addmm(None if onto is None else onto.to(dtype), left.to(dtype), right.to(dtype)).to(left.dtype)
-    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and len(left) in onednn_rows():
-        result = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-        return result if onto is None else result.add_(onto)
-    return left @ right if onto is None else onto.addmm_(left, right)
+    if left.is_cpu and dtype == torch.float32 and min(right.shape) > THIN and (kernel := float32_kernel(len(left))):
+        result = kernel(left, right)
+        return result.contiguous() if onto is None else onto.add_(result)
+    return torch.mm(left, right) if onto is None else onto.addmm_(left, right)
 
 
 def mm(left: Tensor, right: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lora_ffn.engine.kernels.compiled import compilable
+from lora_ffn.engine.kernels.compiled import compilable, compiling
 
 
 @compilable
@@ -50,7 +50,10 @@ class _RmsNorm(torch.autograd.Function):
 def _rms_norm(x: Tensor, weight: Tensor, offset: int, eps: float, invertible: bool, dtype: torch.dtype) -> Tensor:
     if x.is_cuda and not offset and x.dtype == dtype:  # one fused kernel there, many passes on the CPU
         return nn.functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
-    return _RmsNorm.apply(x.flatten(0, -2), weight.float() + offset, eps, invertible, dtype).view_as(x)
+    flat, weight = x.flatten(0, -2), weight.float() + offset if offset else weight.float()
+    if not torch.is_grad_enabled():
+        return _normalize(flat, weight, eps, dtype)[0].view_as(x)
+    return _RmsNorm.apply(flat, weight, eps, invertible, dtype).view_as(x)
 
 
 def noise(*shape: int) -> Tensor:
@@ -106,6 +109,8 @@ def fast_rotary(stock: Callable[..., Any]) -> Callable[..., Any] | None:
     def rotate(*args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 4 or args[0].shape[2:] != args[2].shape[1:] or args[0].dtype != args[2].dtype:
             return stock(*args, **kwargs)
+        if not torch.is_grad_enabled() and not compiling.on:  # decoding spends its time on calls, not on arithmetic
+            return tuple(_turn(x, args[2][:, None], args[3][:, None], 1) for x in args[:2])
         rows, _, length, width = args[0].shape
         cos, sin = (x.expand(rows, length, width).reshape(-1, 1, width) for x in args[2:])
         turned = (_Rotate.apply(x.transpose(1, 2).flatten(0, 1), cos, sin) for x in args[:2])  # [tokens, heads, width]

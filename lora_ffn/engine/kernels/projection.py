@@ -1,6 +1,8 @@
 """A frozen linear map with an optional LoRA update, and its hand-written gradient."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -84,14 +86,21 @@ class Projection:
 
     def __call__(self, x: Tensor) -> Tensor:
         """y for x [..., in], recorded by autograd."""
-        return _Project.apply(self, x.flatten(0, -2), *self.trainable).unflatten(0, x.shape[:-1])
+        flat = x.reshape(-1, x.shape[-1])
+        y = _Project.apply(self, flat, *self.trainable) if torch.is_grad_enabled() else self.forward(flat)[0]
+        return y.view(*x.shape[:-1], y.shape[1])
+
+    def factors(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """A, and B with its scale."""
+        assert self.a is not None and self.b is not None
+        return self.a.to(dtype), (self.b if self._scale == 1 else self.b * self._scale).to(dtype)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Kept]:
         y = None if self.bias is None or self.gain is not None else self.bias.to(x.dtype).repeat(len(x), 1)
         if self.a is None or self.b is None:
             return self.weight.forward(x, y), Kept()
         survivors = torch.empty_like(x, dtype=torch.bool).bernoulli_(1 - self.dropout) if self.dropout else None
-        a, b = self.a.to(x.dtype), (self.b * self._scale).to(x.dtype)
+        a, b = self.factors(x.dtype)
         xa = mm(_masked(x, survivors), a.T)
         y = self.weight.forward(x, addmm(y, xa, b.T))
         if self.gain is None:
@@ -155,6 +164,21 @@ class _Project(torch.autograd.Function):
 def project(module: nn.Module, x: Tensor) -> Tensor:
     """Stands in for the forward pass of a frozen linear layer, or of PEFT's layer around one."""
     return Projection.of(module)(x) if is_projection(module) else recomputed(module, x)
+
+
+def fixed_projection(module: nn.Module) -> Callable[[Tensor], Tensor]:
+    """`project` with no gradient, for as long as nothing in `module` changes. It looks at the module only once."""
+
+    @cache
+    def found(dtype: torch.dtype) -> Callable[[Tensor], Tensor]:
+        if not is_projection(module):
+            return partial(recomputed, module)
+        if (projection := Projection.of(module)).a is None:
+            return projection
+        a, b = projection.factors(dtype)
+        return replace(projection, a=a, b=b, scale=1.0, dropout=0.0)
+
+    return lambda x: found(x.dtype)(x)
 
 
 def recomputed(module: nn.Module, *arguments: Any, **options: Any) -> Any:
