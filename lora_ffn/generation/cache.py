@@ -7,6 +7,7 @@ pass, so nothing here waits for the device.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,8 @@ class Span:
     tokens: Sequence[int]
     start: int
     shared: int = 0
+    guessed: int = 0
+    """How many of the last tokens are guesses. The logits before each of them are wanted too."""
 
     @property
     def slots(self) -> int:
@@ -71,7 +74,7 @@ class SharedCache:
         self.rows = self.slots = 0
 
     def feed(self, spans: list[Span], sources: Sequence[int | None] = ()) -> Tensor:
-        """The logits after each span [rows, vocabulary]. Row i gets span i, and shorter spans should come first.
+        """The logits before each guess and after each span, in order. Row i gets span i; long spans should come last.
 
         Row i continues what row `sources[i]` held before. Several may continue one, and all other rows are forgotten.
         """
@@ -190,7 +193,8 @@ class _Pass:
             for position, token in enumerate(span.tokens, span.start)
         ]
         ids, positions, self.rows, self.slots = upload(np.array(tokens).T.copy(), cache.device)
-        last = upload(np.cumsum([len(span.tokens) for span in spans]) - 1, cache.device)
+        ends = zip(spans, accumulate(len(span.tokens) for span in spans), strict=True)
+        last = upload(np.array([i for span, end in ends for i in range(end - 1 - span.guessed, end)]), cache.device)
         self.inputs = {"input_ids": ids[None], "position_ids": positions[None], "logits_to_keep": last}
         self.blocks = list(_blocks(spans, cache))
 

@@ -1,4 +1,4 @@
-"""From logits to each reply's next token, with one read from the device."""
+"""From logits to each reply's next tokens, with one read from the device."""
 
 import math
 import random
@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +54,14 @@ class Completion:
         return self.tokens[:-1] if self.stopped else list(self.tokens)
 
 
+class Place(NamedTuple):
+    """Where a reply needs a token: after its tokens so far and these `guesses`, from that `row` of the logits."""
+
+    completion: Completion
+    row: int
+    guesses: Sequence[int] = ()
+
+
 @lru_cache(maxsize=64)
 def _processors(options: SamplingOptions) -> LogitsProcessorList:
     """In the order that transformers' `generate` applies them."""
@@ -71,18 +80,19 @@ def _processors(options: SamplingOptions) -> LogitsProcessorList:
     return steps
 
 
-def _choose(logits: Tensor, completions: list[Completion]) -> Tensor:
+def _choose(logits: Tensor, places: list[Place]) -> Tensor:
     """[rows, 2]: a token and its probability, for rows with the same options."""
-    options, seen = completions[0].sampling, None
+    options, seen = places[0].completion.sampling, None
     if options.repetition_penalty != 1:  # padded with each row's first token, which it has seen anyway
-        rows = [[*own.prompt, *own.tokens] for own in completions]
+        rows = [[*own.prompt, *own.tokens, *guesses] for own, _, guesses in places]
         width = max(map(len, rows))
         seen = upload(np.array([row[:1] * (width - len(row)) + row for row in rows]), logits.device)
     for process in _processors(options):
         logits = process(seen, logits)
     probabilities = logits.softmax(-1)
     if options.temperature:
-        draws = [[random.Random(own.seed << 32 | len(own.tokens)).getrandbits(_BITS)] for own in completions]
+        seeds = (own.seed << 32 | len(own.tokens) + len(guesses) for own, _, guesses in places)
+        draws = [[random.Random(seed).getrandbits(_BITS)] for seed in seeds]
         totals = (probabilities * 4.0**_BITS).long().cumsum_(-1)
         targets = totals[:, -1:].bitwise_right_shift(_BITS) * upload(np.array(draws), logits.device)
         tokens = torch.searchsorted(totals, targets, right=True).clamp_(max=logits.shape[1] - 1)
@@ -91,23 +101,25 @@ def _choose(logits: Tensor, completions: list[Completion]) -> Tensor:
     return torch.cat([tokens.float(), probabilities.gather(1, tokens)], dim=1)
 
 
-def extend(completions: Sequence[Completion], logits: Tensor, rows: Sequence[int], stop_ids: Sequence[int]) -> None:
-    """Give each completion its next token, from its row of `logits`."""
-    alike: dict[SamplingOptions, list[int]] = defaultdict(list)
-    for i, completion in enumerate(completions):
-        alike[completion.sampling].append(i)
+def extend(places: Sequence[Place], logits: Tensor, stop_ids: Sequence[int]) -> None:
+    """Choose a token for each place, and add those that follow right guesses. A reply's places come in order."""
+    alike: dict[SamplingOptions, list[Place]] = defaultdict(list)
+    for place in places:
+        alike[place.completion.sampling].append(place)
     chosen = []
     for members in alike.values():
-        own = [rows[i] for i in members]
+        own = [place.row for place in members]
         part = (
             logits if own == list(range(len(logits))) else logits.index_select(0, upload(np.array(own), logits.device))
         )
-        chosen.append(_choose(part.float(), [completions[i] for i in members]))
+        chosen.append(_choose(part.float(), members))
     results = torch.cat(chosen).tolist()
     if not all(probability > 0 for _, probability in results):
         raise NotFinite("The model's output is not finite. If it runs in float16, pass --dtype float32 or bfloat16.")
-    for i, (token, probability) in zip((i for members in alike.values() for i in members), results, strict=True):
-        completion = completions[i]
+    before = {place.completion: len(place.completion.tokens) for place in places}
+    for (completion, _, guesses), (token, probability) in zip(chain(*alike.values()), results, strict=True):
+        if completion.finished or completion.tokens[before[completion] :] != list(guesses):
+            continue
         completion.tokens.append(int(token))
         completion.logprobs.append(math.log(probability))
         completion.stopped = token in stop_ids

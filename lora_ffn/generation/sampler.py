@@ -21,7 +21,8 @@ from lora_ffn.engine.kernels.token_rows import all_logits, frozen_part
 from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation.cache import SharedCache, Span, Unsupported, attention_windows
-from lora_ffn.generation.choose import Completion, Prompt, extend
+from lora_ffn.generation.choose import Completion, Place, Prompt, extend
+from lora_ffn.generation.drafts import Drafter
 from lora_ffn.generation.stock import finish_together
 from lora_ffn.model.hardware import free_memory, is_out_of_memory, release_cached_memory
 from lora_ffn.model.layout import attention_widths, bare_model, find_layout, layer_config
@@ -31,6 +32,7 @@ MAX_ROWS = 256
 SPLIT_TOKENS = 1024  # letting the batch run empty costs about as much as computing this many tokens
 PASS_TOKENS, FEWEST_PASS_TOKENS = 2048, 64  # of prompts
 _PASS_SCORES = 2**25
+_GUESS_TOKENS = 16  # a guess has logits, and so takes the memory of so many prompt tokens
 _PREFIX_GAIN = 16  # a prefix that saves fewer tokens is not worth its pass
 _ONLINE_PREFIX_GAIN = 64  # the same, where that is a guess about requests to come
 
@@ -58,6 +60,8 @@ class _Row:
     cached: int = 0
     shared: int = 0
     """How many of the `cached` tokens are the prefix's."""
+    draft: Sequence[int] = ()
+    """Guesses at the tokens that its reply goes on with."""
 
     def pending(self) -> Sequence[int]:
         prompt, tokens = self.completion.prompt, self.completion.tokens
@@ -102,6 +106,7 @@ class Sampler:
                 self.windows = attention_windows(self.model)
         self._engine, self._patches = engine, dict[bool, list[Patch]]()
         self._last: Prompt = ()
+        self._drafter = Drafter(self.stop_ids)
         config = self.model.config.get_text_config()
         self._heads = getattr(layer_config(config, 0), "num_attention_heads", None) or 1
         self._token_bytes = 8 * sum(attention_widths(config, layer)[1] for layer in range(config.num_hidden_layers))
@@ -209,24 +214,40 @@ class Sampler:
 
     def _shared_step(self) -> None:
         self._admit()
+        placed = _placed(self._spans())
+        logits = self._cache.feed([span for span, _ in placed], [rows[0].place for _, rows in placed])
+        places, ready, first = [], [], 0
+        for place, (span, rows) in enumerate(placed):
+            for row in rows:
+                row.place, row.cached, row.shared = place, span.start + len(span.tokens), span.shared
+                if not row.pending():
+                    ready.append(row)
+                    places += [Place(row.completion, first + i, row.draft[:i]) for i in range(span.guessed + 1)]
+            first += span.guessed + 1
+        self._held = {row.completion.prompt: row for row in ready}
+        if places:
+            extend(places, logits, self.stop_ids)
+        for row in ready:  # what the cache holds of wrong guesses is overwritten before anything reads it
+            row.cached = len(row.completion.prompt) + len(row.completion.tokens) - 1
+            row.draft = self._drafter.draft(row.completion, len(self.running))
+
+    def _spans(self) -> list[tuple[Span, list[_Row]]]:
+        """The next pass's tokens, each span with the rows that it serves."""
         budget = self._budget(max(map(_longest, self.running)))
+        guesses = budget // _GUESS_TOKENS
         leaders: dict[object, tuple[Span, list[_Row]]] = {}
         for row in self.running:
             key = row if row.completion.tokens else row.completion.prompt
             if key in leaders:
                 leaders[key][1].append(row)
-            elif len(pending := row.pending()) == 1 or budget > 0:
-                leaders[key] = Span(pending[: max(1, budget)], row.cached, row.shared), [row]
+            elif len(pending := row.pending()) == 1:
+                draft = row.draft[:guesses]
+                leaders[key] = Span([*pending, *draft], row.cached, row.shared, len(draft)), [row]
+                guesses -= len(draft)
+            elif budget > 0:
+                leaders[key] = Span(pending[:budget], row.cached, row.shared), [row]
                 budget -= len(pending) - 1
-        placed = _placed(list(leaders.values()))
-        logits = self._cache.feed([span for span, _ in placed], [rows[0].place for _, rows in placed])
-        for place, (span, rows) in enumerate(placed):
-            for row in rows:
-                row.place, row.cached, row.shared = place, span.start + len(span.tokens), span.shared
-        ready = [(row, place) for place, (_, rows) in enumerate(placed) for row in rows if not row.pending()]
-        self._held = {row.completion.prompt: row for row, _ in ready}
-        if ready:
-            extend([row.completion for row, _ in ready], logits, [place for _, place in ready], self.stop_ids)
+        return list(leaders.values())
 
     def _budget(self, context: int) -> int:
         """The most prompt tokens in a pass."""
@@ -275,9 +296,10 @@ def _longest(row: _Row) -> int:
 
 
 def _placed(work: list[tuple[Span, list[_Row]]]) -> list[tuple[Span, list[_Row]]]:
-    """In the cache's order: single tokens first, as many as can in the place that they have, then longer spans."""
-    single = [item for item in work if len(item[0].tokens) == 1]
+    """In the cache's order: replies first, as many as can in the place that they have, then parts of prompts."""
+    single = [item for item in work if len(item[0].tokens) == 1 + item[0].guessed]
     staying = {item[1][0].place: item for item in single if item[1][0].place in range(len(single))}
     moving = (item for item in single if staying.get(item[1][0].place) is not item)
-    longer = sorted((item for item in work if len(item[0].tokens) > 1), key=lambda item: len(item[0].tokens))
+    longer = [item for item in work if len(item[0].tokens) > 1 + item[0].guessed]
+    longer.sort(key=lambda item: len(item[0].tokens))
     return [staying.get(place) or next(moving) for place in range(len(single))] + longer
