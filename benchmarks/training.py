@@ -51,7 +51,7 @@ def execute(command: list[str], env: dict[str, str]) -> tuple[str, float]:
 def time_ours(further: str, options: Benchmark, work: Workload, output: Path) -> Timing:
     settings = {
         **{"model": work.model, "data": work.rows, "init_adapter": work.adapter, "output": str(output)},
-        **{"dtype": work.dtype, "batch_size": options.batch_size, "max_steps": options.steps, "lr": options.lr},
+        **{"dtype": options.dtype, "batch_size": options.batch_size, "max_steps": options.steps, "lr": options.lr},
         **{"optimizer": options.optimizer, "schedule": "constant", "warmup_steps": 0},
         **{"shuffle": False, "eval_fraction": 0},
         **{name: value for name, _, value in (pair.partition("=") for pair in further.split())},

@@ -14,11 +14,12 @@ from lora_ffn.engine.batch import Batch, Metrics
 from lora_ffn.engine.kernels.frozen import is_frozen_linear
 from lora_ffn.engine.kernels.matmul import compute_dtype
 from lora_ffn.engine.kernels.projection import project
-from lora_ffn.engine.patching import patched
+from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.model.hardware import fork_rng
+from lora_ffn.model.load import quantization_of
 
-FLOORS = {"loss": 1e-3, "gradient": 1e-2}  # relative errors that always pass, and all that float32 is allowed
-MARGIN = 3  # in 16 bits: times the distance that rounding alone puts between two stock runs
+FLOORS = {"loss": 1e-3, "gradient": 1e-2}  # relative errors that always pass, and all that exact arithmetic is allowed
+MARGIN = 3  # in 16 bits or fewer: times the distance that rounding alone puts between two stock runs
 PROMPT_TOKENS = 56
 
 
@@ -54,20 +55,18 @@ class Probe:
 
     def __init__(self, plain: Engine, training: bool, dropout: bool) -> None:
         """No two engines draw the same `dropout` masks, so then they are compared in eval mode."""
-        self.training, self.dropout = training, dropout
+        self.plain, self.training, self.dropout = plain, training, dropout
         self.examples = _examples(plain.layout.config.vocab_size)
-        embedding = plain.model.get_input_embeddings()
-        dtype = embedding.weight.dtype
-        emulated = compute_dtype(dtype, plain.device) != dtype  # the same products, up to a hundred times sooner
-        linear = filter(is_frozen_linear, plain.model.modules()) if emulated else ()
-        with patched((module, "forward", partial(project, module)) for module in linear):
+        self.embedding = plain.model.get_input_embeddings()
+        # An int8 base rounds its inputs about as coarsely as bfloat16 does, whatever their dtype.
+        eps = torch.finfo(torch.bfloat16 if quantization_of(plain.model) == "int8" else plain.dtype).eps
+        with patched(_stock_products(plain, plain.dtype)):
             self.expected, self.bounds = self._measure(plain), FLOORS
-            if dtype.itemsize == 2:
-                with embedding.register_forward_hook(lambda _, __, output: _nudged(output)):
-                    rounding = self._errors(self._measure(plain))
+            if eps > torch.finfo(torch.float32).eps:
+                rounding = self._errors(self._measure_from(partial(_nudged, eps=eps), plain))
                 self.bounds = {name: max(FLOORS[name], MARGIN * error) for name, error in rounding.items()}
                 # A dozen losses say little about their own rounding, and they can be the same by chance.
-                self.bounds["loss"] = max(self.bounds["loss"], 2 * torch.finfo(dtype).eps)
+                self.bounds["loss"] = max(self.bounds["loss"], 2 * eps)
 
     def mismatch(self, engine: Engine) -> str | None:
         """What differs by more than rounding, if anything. Raises whatever a training step would."""
@@ -81,19 +80,29 @@ class Probe:
         return None
 
     def as_accurate(self, engine: Engine) -> Callable[[], str | None]:
-        """A check that the gradient of `engine`, after some change to it, is no further from float32's than stock's."""
-        embedding = engine.model.get_input_embeddings()
-        with embedding.register_forward_hook(
-            lambda _, __, output: output.float()
-        ):  # each weight is widened in its turn
-            exact = self._measure(engine)["gradient"]
+        """A check that `engine`, after some change, has a gradient as near float32's as stock PEFT's in 16 bits."""
+        if engine.dtype == torch.float32:
+            exact = self.expected["gradient"]
+            with patched([*_stock_products(self.plain, torch.bfloat16), *_narrowed_vectors(self.plain.model)]):
+                stock = self._measure_from(Tensor.bfloat16, self.plain)["gradient"]
+        else:  # each weight is widened in its turn
+            exact, stock = self._measure_from(Tensor.float, engine)["gradient"], self.expected["gradient"]
 
         def check() -> str | None:
-            figures = self._measure(engine), self.expected
-            ours, stock = (float((found["gradient"] - exact).norm() / exact.norm()) for found in figures)
-            return None if ours <= stock else f"its gradient is {ours:.1%} off float32's, and stock PEFT's {stock:.1%}"
+            found = self._measure(engine)["gradient"]
+            ours, theirs = (float((gradient - exact).norm() / exact.norm()) for gradient in (found, stock))
+            if not ours <= theirs:
+                return f"its gradient is {ours:.1%} off float32's, and stock PEFT's {theirs:.1%}"
+            if engine.dtype == torch.float32:  # later changes are no longer compared with exact products
+                self.bounds = self.bounds | {"gradient": max(self.bounds["gradient"], MARGIN * ours)}
+            return None
 
         return check
+
+    def _measure_from(self, change: Callable[[Tensor], Tensor], engine: Engine) -> Metrics:
+        """With a `change` to the embeddings."""
+        with self.embedding.register_forward_hook(lambda _, __, output: change(output)):
+            return self._measure(engine)
 
     def _measure(self, engine: Engine, dropout: bool = False) -> Metrics:
         if not self.training:
@@ -115,8 +124,24 @@ class Probe:
         }
 
 
-def _nudged(x: Tensor) -> Tensor:
+def _stock_products(plain: Engine, dtype: torch.dtype) -> list[Patch]:
+    """Where the hardware lacks `dtype`: the same products, up to a hundred times sooner than PyTorch emulates them."""
+    native = compute_dtype(dtype, plain.device) == dtype == plain.dtype
+    linear = () if native else filter(is_frozen_linear, plain.model.modules())
+    return [(module, "forward", partial(project, module)) for module in linear]
+
+
+def _narrowed_vectors(model: Any) -> Iterator[Patch]:
+    """Frozen norm weights and biases in bfloat16. Matrices are narrowed for each product."""
+    for module in model.modules():
+        vectors = {
+            n: p.bfloat16() for n, p in module.named_parameters(recurse=False) if p.ndim == 1 and not p.requires_grad
+        }
+        yield module, "_parameters", module._parameters | vectors
+
+
+def _nudged(x: Tensor, eps: float) -> Tensor:
     """An eighth of the values moved by their last bit, which is enough for every later rounding to fall anew."""
     factors = torch.ones(x.shape[-1], dtype=x.dtype, device=x.device)
-    factors[::8] += torch.finfo(x.dtype).eps
+    factors[::8] += eps
     return x * factors

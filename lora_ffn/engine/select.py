@@ -34,14 +34,18 @@ def open_engine(
     tokens: int | None = None,
     training: bool = True,
     together: bool = True,
+    exact: bool = True,
 ) -> Engine:
     """The fastest engine that computes what the stock model does, for rows of up to `longest` tokens.
 
     `tokens` is about how many it will compute in all, which decides what is worth setting up.
+    Unless it must be `exact`, a float32 model may use what is as accurate as stock PEFT in bfloat16.
     When training `together`, all ranks must call this, and they get one verdict.
     """
     tune_memory()
     options = EngineOptions.part_of(options or EngineOptions())
+    if exact and model.get_input_embeddings().weight.dtype == torch.float32:
+        options = options.in_float32()
     plain = PlainEngine(model, options)
     plain.options = fit_passes(plain, longest, training)
     if options.engine == "plain":
@@ -94,13 +98,12 @@ def _switch_on(name: str, fast: FastEngine, probe: Probe, asked: EngineOptions, 
     """Returns what speaks against it."""
     check: Callable[[], str | None] = partial(probe.mismatch, fast)
     if name == "int8_backward":
-        if fast.sharded or not has_int8(fast.device) or fast.dtype == torch.float32:
-            return "it needs int8 instructions and a 16-bit base that is not sharded"
-        if asked.int8_backward == "auto":
-            if sum(layer.weight.numel() for layer in copied_layers(fast.model, fast.layout)) > spare_memory(
-                fast, longest
-            ):
-                return "memory is short"
+        if fast.sharded or not has_int8(fast.device):
+            return "it needs int8 instructions and a base that is not sharded"
+        size = sum(layer.weight.numel() for layer in copied_layers(fast.model, fast.layout))
+        if asked.int8_backward == "auto" and size > spare_memory(fast, longest):
+            return "memory is short"
+        if asked.int8_backward == "auto" or fast.dtype == torch.float32:
             check = probe.as_accurate(fast)
     fast.switch(**{name: "on"})
     return check()

@@ -13,14 +13,15 @@ from lora_ffn.model.load import quantization_of
 
 # Tokens times d_ff, summed over the layers, from which compiled kernels save twice what a first compilation takes.
 COMPILED_WORK = {"cpu": 4e10, "cuda": 3e12}
-INT8_TOKENS = 3000  # from which int8 products earn back making the copies and checking them
+# From which int8 products earn back making the copies and checking them. The check has to emulate bfloat16 in float32.
+INT8_TOKENS = {torch.bfloat16: 3000, torch.float32: 6000}
 INT8_WIDTH = 512  # below this, rounding a product's factors takes as long as it saves
 
 
 def _int8_backward(engine: FastEngine, tokens: int | None) -> bool:
     wide = len(engine.fused) == len(engine.layout.ffns) and engine.layout.config.hidden_size >= INT8_WIDTH
-    fits = int8_pays(engine.device) and engine.dtype == torch.bfloat16 and not quantization_of(engine.model)
-    return wide and fits and (tokens is None or tokens >= INT8_TOKENS)
+    fits = int8_pays(engine.device) and engine.dtype in INT8_TOKENS and not quantization_of(engine.model)
+    return wide and fits and (tokens is None or tokens >= INT8_TOKENS[engine.dtype])
 
 
 def _compile(engine: FastEngine, tokens: int | None) -> bool:

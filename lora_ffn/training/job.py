@@ -164,6 +164,8 @@ def plan_job(
         raise LoraFfnError("quantize cannot change a model that is loaded already. Pass its name or folder instead.")
     if model and config.dtype != "auto" and getattr(torch, config.dtype) != dtype:
         raise LoraFfnError(f"The loaded model is in {dtype}, not {config.dtype}. Convert it first, or omit dtype.")
+    if dtype == torch.float32 and (model or config.dtype != "auto"):
+        config = config.in_float32()
     revision = config.revision if model else _commit(config)
     config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
 

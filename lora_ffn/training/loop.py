@@ -100,7 +100,7 @@ class Trainer:
         self.engine: Engine = (
             first.engine
             if first
-            else open_engine(model, config, longest=longest, tokens=tokens, together=world.size > 1)
+            else open_engine(model, config, longest=longest, tokens=tokens, together=world.size > 1, exact=False)
         )
         self.engine.temperature = config.temperature or 1.0
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from lora_ffn import add_adapters, evaluate, finetune
 from lora_ffn.config.engine import EngineOptions
@@ -14,6 +15,7 @@ from lora_ffn.engine.kernels.int8 import Int8Matrix
 from lora_ffn.engine.quantize import Int8Linear, quantize_int8
 from lora_ffn.loading.base import load_base_model
 from lora_ffn.model.layout import count_parameters, find_layout
+from lora_ffn.runs import read_run
 from tests.engine.oracle import assert_matches_stock, backward, branching_rows, fast, summed_losses
 from tests.families import FAMILIES, MIXTURES
 from tests.tiny import randomize_adapters, tiny_model
@@ -77,22 +79,49 @@ def test_the_int8_backward_pass_leaves_the_loss_alone(family):
     assert torch.equal(backward(engine, branching_rows(), 1), losses)
 
 
-def opened(monkeypatch, dtype=torch.bfloat16, **arguments):
+def make_it_pay(monkeypatch):
     monkeypatch.setattr(speedups, "INT8_WIDTH", 32)
     monkeypatch.setattr(speedups, "int8_pays", lambda device: True)
-    model = add_adapters(tiny_model(num_hidden_layers=4, initializer_range=0.3).to(dtype))
+    return tiny_model(num_hidden_layers=4, initializer_range=0.3)
+
+
+def opened(monkeypatch, dtype=torch.bfloat16, **arguments):
+    model = add_adapters(make_it_pay(monkeypatch).to(dtype))
     return select.open_engine(model, EngineOptions(), longest=64, **arguments).options.int8_backward
 
 
 def test_it_is_the_default_only_where_it_pays_fits_and_is_as_accurate_as_stock(monkeypatch):
-    assert opened(monkeypatch) == "on"
+    assert opened(monkeypatch) == opened(monkeypatch, torch.float32, exact=False) == "on"
     assert opened(monkeypatch, tokens=100) == opened(monkeypatch, torch.float32) == "off"
     with monkeypatch.context() as patch:
         patch.setattr(select, "spare_memory", lambda *_: 100)
         assert opened(patch) == "off"
     exact = int8._int_mm
     monkeypatch.setattr(int8, "_int_mm", lambda left, right: exact(left // 16 * 16, right))
-    assert opened(monkeypatch) == "off"
+    assert opened(monkeypatch) == opened(monkeypatch, torch.float32, exact=False) == "off"
+
+
+def test_float32_stays_exact_if_it_is_asked_for(monkeypatch, tiny_folder, tmp_path):
+    def used(model, **options):
+        run = finetune(
+            model=model, **options, max_steps=1, eval_fraction=0, output=tmp_path / "run", overwrite=True, quiet=True
+        )
+        return read_run(run.output).settings["int8_backward"]
+
+    (model := make_it_pay(monkeypatch)).save_pretrained(folder := tmp_path / "model")
+    (tokenizer := AutoTokenizer.from_pretrained(tiny_folder)).save_pretrained(folder)
+    monkeypatch.setitem(speedups.INT8_TOKENS, torch.float32, 0)
+    monkeypatch.setattr("lora_ffn.model.load.has_bfloat16", lambda device: False)
+    assert used(folder) == "on"
+    assert used(folder, dtype="float32") == used(model, tokenizer=tokenizer) == "off"
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_probe_allows_for_the_rounding_of_an_int8_base_in_float32(training):
+    """Products that are summed in another order round some inputs the other way, and later layers then do too."""
+    base = tiny_model(num_hidden_layers=8, hidden_size=256, intermediate_size=512, initializer_range=0.1)
+    quantize_int8(base, CPU)
+    assert select.open_engine(add_adapters(base), training=training).name == "fast"
 
 
 def test_the_copy_is_given_up_first_when_memory_runs_out(caplog):

@@ -93,7 +93,7 @@ def _int_mm(left: Tensor, right: Tensor) -> Tensor:
 def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """x ≈ values ⊙ scales"""
     # 126, because bfloat16 can round the scale down, and then the largest quotient up.
-    scales = (x.abs().amax(1, keepdim=True) / 126).clamp(min=1e-30)
+    scales = (x.amax(1, keepdim=True).maximum(-x.amin(1, keepdim=True)) / 126).clamp(min=1e-30)
     return (x / scales).round_().to(torch.int8), scales
 
 
