@@ -67,15 +67,10 @@ def evaluate(
     named = requested_metrics(["loss"] if asked is None else asked, config.extract)
     check_rewards_alone(config, metrics)
 
-    names = _names(config)
-    configs = [config.replace(target=expanduser(name), others=[]) for name in names] if config.others else [config]
     if config.endpoint_model and not config.endpoint:
         raise LoraFfnError("--endpoint-model needs --endpoint.")
-    alone = config.endpoint and not (config.target or config.model) and given.model is None
-    targets = [unknown_target(own) if alone else find_target(own, given.model, tokenizer) for own in configs]
-    for own, found in zip(configs, targets, strict=True):
-        if config.predictions:
-            check_table(config.predictions, "--predictions", own, found.record, overwrite=config.overwrite)
+    endpoint_alone = bool(config.endpoint and not (config.target or config.model) and given.model is None)
+    names, targets = _names(config), _targets(config, given, endpoint_alone)
     corpora, left_out = _rows(targets, config, given)
     if config.reward:
         measures = _by_rewards(targets, corpora, config, given)
@@ -85,17 +80,14 @@ def evaluate(
 
     result: Evaluation | Comparison
     remote = dict([score_endpoint(targets[0], corpora[0], named, config, progress)] if config.endpoint else [])
-    if alone:
+    if endpoint_alone:
         result = Evaluation(next(iter(remote.values())), None, left_out, config.worst)
     elif config.others or remote:
-        runs = {}
-        for name, found, measure in zip(names, targets, measures, strict=True):
-            runs[name] = _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
-        unlike = [unlike_metrics((targets[0], a), (corpora[0], b)) for a, b in zip(targets, corpora, strict=True)]
-        changed = {name: changed_replies(targets[0], runs[names[0]], scores) for name, scores in remote.items()}
-        reasons: dict[str, dict[str, str]]
-        reasons = dict(zip(names[1:], unlike[1:], strict=True)) | {name: {} for name in remote}
-        result = Comparison(runs | remote, left_out, reasons, changed)
+        runs = {
+            name: _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
+            for name, found, measure in zip(names, targets, measures, strict=True)
+        }
+        result = _comparison(runs, remote, targets, corpora, left_out)
     else:
         result = Evaluation(
             *_scored(targets[0], given, measures[0], progress, base=config.base), left_out, config.worst
@@ -112,6 +104,36 @@ def _names(config: EvalConfig) -> list[str]:
     if twice := repeated(names):
         raise LoraFfnError(f"{twice[0]} is named twice. Name each run once.")
     return names
+
+
+def _targets(config: EvalConfig, given: Given, endpoint_alone: bool) -> list[Target]:
+    """One for each name, once it is clear that the predictions overwrite nothing of theirs."""
+    configs = (
+        [config.replace(target=expanduser(name), others=[]) for name in _names(config)] if config.others else [config]
+    )
+    targets = []
+    for own in configs:
+        targets.append(unknown_target(own) if endpoint_alone else find_target(own, given.model, given.tokenizer))
+        if config.predictions:
+            check_table(config.predictions, "--predictions", own, targets[-1].record, overwrite=config.overwrite)
+    return targets
+
+
+def _comparison(
+    runs: dict[str, Scores],
+    remote: dict[str, Scores],
+    targets: list[Target],
+    corpora: list[Corpus],
+    left_out: dict[str, int],
+) -> Comparison:
+    """Of the other `runs` and the endpoint with the first run."""
+    first, *others = runs
+    unlike = {
+        name: unlike_metrics((targets[0], found), (corpora[0], corpus))
+        for name, found, corpus in zip(others, targets[1:], corpora[1:], strict=True)
+    }
+    changed = {name: changed_replies(targets[0], runs[first], scores) for name, scores in remote.items()}
+    return Comparison(runs | remote, left_out, unlike | {name: {} for name in remote}, changed)
 
 
 def _rows(targets: list[Target], config: EvalConfig, given: Given) -> tuple[list[Corpus], dict[str, int]]:
