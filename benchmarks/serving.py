@@ -115,6 +115,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--dtype", default="float32", help="replies are only sure to be equal in float32")
     parser.add_argument("--peer", action="append", help="flags for transformers serve, as --peer='...'. May repeat")
+    parser.add_argument("--repeats", type=int, default=1, help="rounds of all the servers in turn")
     parser.add_argument("--memory", type=int, help="instead, watch lora-ffn's memory over this many requests")
     args = parser.parse_args()
 
@@ -126,17 +127,19 @@ def main() -> None:
         return
     if len(chats) < (needed := 2 + args.alone + args.requests):
         sys.exit(f"error: {args.data} has {len(chats)} distinct prompts, and these options need {needed}.")
-    with started(ours, "run") as server:
-        rates, replies = speeds(server, chats[:needed], args)
-    print(json.dumps({"server": "lora-ffn serve", **rates}), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         merged = str(lora_ffn.merge(args.run, Path(scratch, "merged")).output)
+        servers = {"lora-ffn serve": (ours, "run")}
         for flags in args.peer or PEERS:
             theirs = ["transformers.cli.transformers", "serve", merged, "--dtype", args.dtype, *shlex.split(flags)]
-            with started(theirs, merged) as server:
-                rates, answers = speeds(server, chats[:needed], args)
-            equal = f"{sum(a == b for a, b in zip(replies, answers, strict=True))} of {len(replies)}"
-            print(json.dumps({"server": f"transformers serve {flags}", **rates, "equal_replies": equal}), flush=True)
+            servers[f"transformers serve {flags}"] = theirs, merged
+        first: list[str] = []
+        for name in [*servers] * args.repeats:
+            with started(*servers[name]) as server:
+                rates, replies = speeds(server, chats[:needed], args)
+            first = first or replies
+            equal = f"{sum(a == b for a, b in zip(first, replies, strict=True))} of {len(first)}"
+            print(json.dumps({"server": name, **rates, "equal_replies": equal}), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,8 +18,8 @@ from lora_ffn.config.model import AdapterOptions
 from lora_ffn.config.strategies import Strategy
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.identity import check_init_adapter
-from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
 from lora_ffn.model.matrices import Matrix
+from lora_ffn.model.nf4 import keep_trainable, without_unused_bitsandbytes
 
 
 def add_adapters(

@@ -1,6 +1,6 @@
 """How a step is computed. None of this changes its result by more than rounding does."""
 
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -24,7 +24,3 @@ class EngineOptions(Options):
     """Compile the pointwise work. auto: if there is a compiler, and the run is long enough to earn that back."""
     cuda_graphs: Switch = "auto"
     """Launch a small pass's kernels in one call. auto: on an NVIDIA GPU, if the model allows it."""
-
-    def in_float32(self) -> Self:
-        """For a user who asked for float32, and so for exact products."""
-        return self.replace(int8_backward="off") if self.int8_backward == "auto" else self

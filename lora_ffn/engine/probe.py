@@ -57,6 +57,7 @@ class Probe:
         """No two engines draw the same `dropout` masks, so then they are compared in eval mode."""
         self.plain, self.training, self.dropout = plain, training, dropout
         self.examples = _examples(plain.layout.config.vocab_size)
+        self._stock_error = 0.0  # of stock PEFT's gradient in 16 bits, once `as_accurate` has measured it
         self.embedding = plain.model.get_input_embeddings()
         # An int8 base rounds its inputs about as coarsely as bfloat16 does, whatever their dtype.
         eps = torch.finfo(torch.bfloat16 if quantization_of(plain.model) == "int8" else plain.dtype).eps
@@ -72,11 +73,12 @@ class Probe:
         """What differs by more than rounding, if anything. Raises whatever a training step would."""
         if self.training and self.dropout:
             self._measure(engine, dropout=True)
+        bounds = self.bounds
+        if engine.options.int8_backward == "on":
+            bounds = bounds | {"gradient": max(bounds["gradient"], self._stock_error)}
         for name, error in self._errors(self._measure(engine)).items():
-            if not error <= self.bounds[name]:
-                return (
-                    f"its {name} is {error:.1%} off the stock model's, where rounding explains {self.bounds[name]:.1%}"
-                )
+            if not error <= bounds[name]:
+                return f"its {name} is {error:.1%} off the stock model's, where rounding explains {bounds[name]:.1%}"
         return None
 
     def as_accurate(self, engine: Engine) -> Callable[[], str | None]:
@@ -91,11 +93,10 @@ class Probe:
         def check() -> str | None:
             found = self._measure(engine)["gradient"]
             ours, theirs = (float((gradient - exact).norm() / exact.norm()) for gradient in (found, stock))
-            if not ours <= theirs:
-                return f"its gradient is {ours:.1%} off float32's, and stock PEFT's {theirs:.1%}"
-            if engine.dtype == torch.float32:  # later changes are no longer compared with exact products
-                self.bounds = self.bounds | {"gradient": max(self.bounds["gradient"], MARGIN * ours)}
-            return None
+            self._stock_error = theirs
+            return (
+                None if ours <= theirs else f"its gradient is {ours:.1%} off float32's, and stock PEFT's {theirs:.1%}"
+            )
 
         return check
 

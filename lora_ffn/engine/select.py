@@ -44,8 +44,8 @@ def open_engine(
     """
     tune_memory()
     options = EngineOptions.part_of(options or EngineOptions())
-    if exact and model.get_input_embeddings().weight.dtype == torch.float32:
-        options = options.in_float32()
+    if exact and options.int8_backward == "auto" and model.get_input_embeddings().weight.dtype == torch.float32:
+        options = options.replace(int8_backward="off")
     plain = PlainEngine(model, options)
     plain.options = fit_passes(plain, longest, training)
     if options.engine == "plain":
@@ -86,8 +86,9 @@ def _probed(
         for name, pays in SPEEDUPS.items():
             asked = getattr(options, name)
             wanted = training and (asked == "on" or (asked == "auto" and pays(fast, tokens)))
-            attempt = partial(_switch_on, name, fast, probe(), options, longest)
-            if wanted and (problem := _problem(attempt, plain, together)):
+            if _on_any_rank(not wanted, plain, together):  # their hardware may differ
+                continue
+            if problem := _problem(partial(_switch_on, name, fast, probe(), options, longest), plain, together):
                 fast.switch(**{name: "off"})
                 log.log(logging.WARNING if asked == "on" else logging.INFO, "Without %s: %s.", flag(name), problem)
         return fast, earlier
@@ -114,8 +115,12 @@ def _problem(check: Callable[..., str | None], plain: PlainEngine, together: boo
         problem = check()
     except Exception as error:  # an unknown architecture can fail in any way
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
-    if together and dist.is_available() and dist.is_initialized():
-        failures = torch.tensor(int(problem is not None), device=plain.device)
-        dist.all_reduce(failures)
-        problem = (problem or "it failed on another rank") if failures else None
-    return problem
+    return (problem or "it failed on another rank") if _on_any_rank(problem is not None, plain, together) else None
+
+
+def _on_any_rank(holds: bool, plain: PlainEngine, together: bool) -> bool:
+    if not (together and dist.is_available() and dist.is_initialized()):
+        return holds
+    count = torch.tensor(int(holds), device=plain.device)
+    dist.all_reduce(count)
+    return bool(count)

@@ -54,7 +54,7 @@ class Completion:
         return self.tokens[:-1] if self.stopped else list(self.tokens)
 
 
-class Place(NamedTuple):
+class Choice(NamedTuple):
     """Where a reply needs a token: after its tokens so far and these `guesses`, from that `row` of the logits."""
 
     completion: Completion
@@ -80,18 +80,18 @@ def _processors(options: SamplingOptions) -> LogitsProcessorList:
     return steps
 
 
-def _choose(logits: Tensor, places: list[Place]) -> Tensor:
+def _choose(logits: Tensor, choices: list[Choice]) -> Tensor:
     """[rows, 2]: a token and its probability, for rows with the same options."""
-    options, seen = places[0].completion.sampling, None
+    options, seen = choices[0].completion.sampling, None
     if options.repetition_penalty != 1:  # padded with each row's first token, which it has seen anyway
-        rows = [[*own.prompt, *own.tokens, *guesses] for own, _, guesses in places]
+        rows = [[*own.prompt, *own.tokens, *guesses] for own, _, guesses in choices]
         width = max(map(len, rows))
         seen = upload(np.array([row[:1] * (width - len(row)) + row for row in rows]), logits.device)
     for process in _processors(options):
         logits = process(seen, logits)
     probabilities = logits.softmax(-1)
     if options.temperature:
-        seeds = (own.seed << 32 | len(own.tokens) + len(guesses) for own, _, guesses in places)
+        seeds = (own.seed << 32 | len(own.tokens) + len(guesses) for own, _, guesses in choices)
         draws = [[random.Random(seed).getrandbits(_BITS)] for seed in seeds]
         totals = (probabilities * 4.0**_BITS).long().cumsum_(-1)
         targets = totals[:, -1:].bitwise_right_shift(_BITS) * upload(np.array(draws), logits.device)
@@ -101,25 +101,27 @@ def _choose(logits: Tensor, places: list[Place]) -> Tensor:
     return torch.cat([tokens.float(), probabilities.gather(1, tokens)], dim=1)
 
 
-def extend(places: Sequence[Place], logits: Tensor, stop_ids: Sequence[int]) -> None:
-    """Choose a token for each place, and add those that follow right guesses. A reply's places come in order."""
-    alike: dict[SamplingOptions, list[Place]] = defaultdict(list)
-    for place in places:
-        alike[place.completion.sampling].append(place)
+def extend(choices: Sequence[Choice], logits: Tensor, stop_ids: Sequence[int]) -> None:
+    """Make each choice, and add the tokens that follow right guesses. A reply's choices come in order."""
+    alike: dict[SamplingOptions, list[Choice]] = defaultdict(list)
+    for choice in choices:
+        alike[choice.completion.sampling].append(choice)
     chosen = []
     for members in alike.values():
-        own = [place.row for place in members]
+        own = [choice.row for choice in members]
         part = (
             logits if own == list(range(len(logits))) else logits.index_select(0, upload(np.array(own), logits.device))
         )
         chosen.append(_choose(part.float(), members))
     results = torch.cat(chosen).tolist()
-    if not all(probability > 0 for _, probability in results):
-        raise NotFinite("The model's output is not finite. If it runs in float16, pass --dtype float32 or bfloat16.")
-    before = {place.completion: len(place.completion.tokens) for place in places}
+    before = {choice.completion: len(choice.completion.tokens) for choice in choices}
     for (completion, _, guesses), (token, probability) in zip(chain(*alike.values()), results, strict=True):
         if completion.finished or completion.tokens[before[completion] :] != list(guesses):
             continue
+        if not probability > 0:
+            raise NotFinite(
+                "The model's output is not finite. If it runs in float16, pass --dtype float32 or bfloat16."
+            )
         completion.tokens.append(int(token))
         completion.logprobs.append(math.log(probability))
         completion.stopped = token in stop_ids

@@ -18,6 +18,7 @@ ORDERS = (1, 2, 4)  # how many tokens before it must be the same
 PROMPT_TOKENS = 512  # the end of a prompt that is searched
 MOST_CONTEXTS = 2**15  # remembered from all replies together
 _LONGEST_STREAK = 4
+_MOST_TRIES = 256  # of a kind that count, so that a server follows a change in its traffic
 
 Followers = dict[Prompt, tuple[int, int]]  # a context's latest next token, and how many times in a row it was that
 Kind = tuple[bool, int, int]  # of a guess: whether from the reply's own text, its order and its streak
@@ -41,7 +42,7 @@ class Drafter:
 
     def draft(self, completion: Completion, rows: int) -> list[int]:
         """Those next tokens that are likely enough to repay their place in a pass over so many `rows`."""
-        if rows > MOST_ROWS:
+        if rows > MOST_ROWS or (completion.finished and completion not in self._texts):
             return []
         text, draft, chance = self._read(completion), list[int](), 1.0
         room = 0 if completion.finished else min(MOST_TOKENS, completion.limit - len(completion.tokens) - 1)
@@ -75,6 +76,9 @@ class Drafter:
             for kind, guess in self._guesses(text, text.tokens):
                 self._tries[kind] += 1
                 self._hits[kind] += guess == token
+                if self._tries[kind] > _MOST_TRIES:
+                    self._tries[kind] //= 2
+                    self._hits[kind] //= 2
             _append(text, token, self._replies)
         text.replied = len(completion.tokens)
         if completion.finished:

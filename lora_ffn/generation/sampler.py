@@ -21,7 +21,7 @@ from lora_ffn.engine.kernels.token_rows import all_logits, frozen_part
 from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.generation.cache import SharedCache, Span, Unsupported, attention_windows
-from lora_ffn.generation.choose import Completion, Place, Prompt, extend
+from lora_ffn.generation.choose import Choice, Completion, Prompt, extend
 from lora_ffn.generation.drafts import Drafter
 from lora_ffn.generation.stock import finish_together
 from lora_ffn.model.hardware import free_memory, is_out_of_memory, release_cached_memory
@@ -216,17 +216,17 @@ class Sampler:
         self._admit()
         placed = _placed(self._spans())
         logits = self._cache.feed([span for span, _ in placed], [rows[0].place for _, rows in placed])
-        places, ready, first = [], [], 0
+        choices, ready, first = [], [], 0
         for place, (span, rows) in enumerate(placed):
             for row in rows:
                 row.place, row.cached, row.shared = place, span.start + len(span.tokens), span.shared
                 if not row.pending():
                     ready.append(row)
-                    places += [Place(row.completion, first + i, row.draft[:i]) for i in range(span.guessed + 1)]
+                    choices += [Choice(row.completion, first + i, row.draft[:i]) for i in range(span.guessed + 1)]
             first += span.guessed + 1
         self._held = {row.completion.prompt: row for row in ready}
-        if places:
-            extend(places, logits, self.stop_ids)
+        if choices:
+            extend(choices, logits, self.stop_ids)
         for row in ready:  # what the cache holds of wrong guesses is overwritten before anything reads it
             row.cached = len(row.completion.prompt) + len(row.completion.tokens) - 1
             row.draft = self._drafter.draft(row.completion, len(self.running))

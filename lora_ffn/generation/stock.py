@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
 
 from lora_ffn.engine.patching import patched
-from lora_ffn.generation.choose import Completion, Place, extend
+from lora_ffn.generation.choose import Choice, Completion, extend
 
 
 def finish_together(
@@ -17,7 +17,7 @@ def finish_together(
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         poll()
-        extend([Place(own, row) for row, own in enumerate(batch) if not own.finished], logits, stop_ids)
+        extend([Choice(own, row) for row, own in enumerate(batch) if not own.finished], logits, stop_ids)
         tokens = torch.tensor([completion.tokens[-1:] for completion in batch], device=logits.device)
         return torch.zeros_like(logits).scatter_(1, tokens, 1)
 

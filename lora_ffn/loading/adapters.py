@@ -13,7 +13,7 @@ from lora_ffn.adapters.saved import read_lora
 from lora_ffn.adapters.token_rows import embedding_and_head_names, grow, tokens_of
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model.layout import bare_model
-from lora_ffn.model.load import keep_trainable, without_unused_bitsandbytes
+from lora_ffn.model.nf4 import keep_trainable, without_unused_bitsandbytes
 from lora_ffn.model.tokens import vocabulary_of
 from lora_ffn.runs.record import WEIGHTS
 

@@ -26,7 +26,8 @@ class Given:
     rows: Any = None
     eval_rows: Any = None
     objective: Any = None
-    """A function of the caller's own."""
+    make_optimizer: Any = None
+    """Each a function of the caller's own."""
     rewards: dict[str, Any] = field(default_factory=dict)
     """The caller's functions, by the names that stand for them in the `reward` option."""
 

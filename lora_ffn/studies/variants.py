@@ -74,7 +74,7 @@ def plan_variants(
         rows = prepared.get(key, given.rows)
         job = plan_job(config, world, replace(given, rows=rows), fingerprints=fingerprints)
         prepared[key] = job.data
-        return job
+        return replace(job, exact=True)  # as the command that repeats a trial is, which names its dtype
 
     jobs, one_epoch = {}, _takes_one_epoch(study)
     for name, changes in (study.variants or _grid(study)).items():

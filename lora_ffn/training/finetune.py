@@ -56,7 +56,7 @@ def finetune(
     if objective is not None:
         options["objective"] = "auto" if callable(objective) else objective
     asked, given = resolve_args(TrainConfig, config, options, model, tokenizer, data, eval_data)
-    given = replace(given, objective=objective if callable(objective) else None)
+    given = replace(given, objective=objective if callable(objective) else None, make_optimizer=make_optimizer)
     world = (world or join_world()).holding(given.model)
     display = Display(quiet or not world.is_main)
     check_installed(asked.report_to)
@@ -71,7 +71,6 @@ def finetune(
         if make_optimizer and "optimizer" not in asked.model_fields_set:  # Muon's default rate suits no other rule
             config = config.replace(optimizer="adamw")
         job = plan_job(config, world, given, fingerprints=known)
-        job = replace(job, make_optimizer=make_optimizer)
         if earlier:
             check_same_run(folder, job.record(), earlier)
         if earlier and earlier.results:

@@ -51,7 +51,7 @@ from lora_ffn.optimizers import MakeOptimizer
 from lora_ffn.outputs.inputs import data_files
 from lora_ffn.runs.record import RunRecord
 from lora_ffn.training.defaults import with_defaults
-from lora_ffn.training.loop import Trainer, seed_of
+from lora_ffn.training.loop import Trainer, longest_row, seed_of
 from lora_ffn.training.schedule import Schedule
 
 LIBRARIES = ("torch", "transformers", "peft", "accelerate", "datasets", "tokenizers")
@@ -81,6 +81,8 @@ class Job:
     """The path and fingerprint of the adapter that the objective measures against."""
     grown: bool = False
     """`vocabulary` is larger than the base's."""
+    exact: bool = True
+    """The dtype was chosen, so float32 may not give way to int8 products."""
     own_objective: Objective | None = None
     make_optimizer: MakeOptimizer | None = None
 
@@ -94,7 +96,7 @@ class Job:
 
     def trainer(self, model: PeftModel, held_out: Corpus | None, first: Trainer | None = None) -> Trainer:
         shared = self.data.train, self.config, self.world, self.chat, self.make_work
-        return Trainer(model, *shared, held_out, first, self.make_optimizer)
+        return Trainer(model, *shared, held_out, first, self.make_optimizer, exact=self.exact)
 
     def sample(self) -> Iterator[Example]:
         """Examples from all over the training rows."""
@@ -164,8 +166,7 @@ def plan_job(
         raise LoraFfnError("quantize cannot change a model that is loaded already. Pass its name or folder instead.")
     if model and config.dtype != "auto" and getattr(torch, config.dtype) != dtype:
         raise LoraFfnError(f"The loaded model is in {dtype}, not {config.dtype}. Convert it first, or omit dtype.")
-    if dtype == torch.float32 and (model or config.dtype != "auto"):
-        config = config.in_float32()
+    exact = model is not None or config.dtype != "auto"
     revision = config.revision if model else _commit(config)
     config = config.replace(dtype=str(dtype).removeprefix("torch."), revision=revision, shard=shard)
 
@@ -193,7 +194,7 @@ def plan_job(
     if config.eval_every and not data.held_out:
         raise LoraFfnError("--eval-every needs held-out rows. Pass --eval-data, or raise --eval-fraction.")
     if model is None and check_memory:
-        longest = max(data.train.longest, data.held_out.longest if data.held_out else 0) + (config.max_new_tokens or 0)
+        longest = longest_row(data.train, data.held_out, config)
         shards = world.size if shard else 1
         adapters = Adapters(plan.targets, plan.stored, plan.dora, config.dropout > 0)
         check_fits(structure, adapters, longest, dtype, world.device, quantized=quantized, shards=shards)
@@ -212,7 +213,9 @@ def plan_job(
         inputs=inputs,
         reference={"path": str(Path(start).resolve()), "fingerprint": adapter_fingerprint(start)} if start else None,
         grown=vocabulary.holding(data.tokens) != vocabulary_of(structure),
+        exact=exact,
         own_objective=given.objective,
+        make_optimizer=given.make_optimizer,
     )
     _ = job.chat.stop_ids  # refuses one that the model cannot write
     return job

@@ -70,6 +70,11 @@ def seed_of(*keys: int) -> int:
     return int(np.random.SeedSequence(keys).generate_state(1)[0])
 
 
+def longest_row(corpus: Corpus, held_out: Corpus | None, config: TrainConfig) -> int:
+    """In tokens, with any reply that is sampled for it."""
+    return max(corpus.longest, held_out.longest if held_out else 0) + (config.max_new_tokens or 0)
+
+
 class Trainer:
     """Updates a model's adapters. With several processes, all make the same calls in the same order."""
 
@@ -84,6 +89,7 @@ class Trainer:
         held_out: Corpus | None = None,
         first: "Trainer | None" = None,
         make_optimizer: MakeOptimizer | None = None,
+        exact: bool = True,
     ) -> None:
         """`first` is an earlier trainer of this model on these rows, whose engine and reference serve again."""
         self.model, self.corpus, self.config, self.world, self.held_out = model, corpus, config, world, held_out
@@ -94,13 +100,13 @@ class Trainer:
         self.names: dict[torch.Tensor, str] = {p: name for name, p in model.named_parameters() if p.requires_grad}
         if world.size > 1:
             self.load_adapter(world.from_main(self.adapter))
-        longest = max(corpus.longest, held_out.longest if held_out else 0) + (config.max_new_tokens or 0)
+        longest = longest_row(corpus, held_out, config)
         rows = corpus.select(self.schedule.rows(1))
         tokens = self.schedule.steps * tree_size([example for row in rows for example in row]) // world.size
         self.engine: Engine = (
             first.engine
             if first
-            else open_engine(model, config, longest=longest, tokens=tokens, together=world.size > 1, exact=False)
+            else open_engine(model, config, longest=longest, tokens=tokens, together=world.size > 1, exact=exact)
         )
         self.engine.temperature = config.temperature or 1.0
         self.policy = DataParallel(self.engine, world) if world.size > 1 else self.engine

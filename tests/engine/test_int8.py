@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from lora_ffn import add_adapters, evaluate, finetune
+from lora_ffn import add_adapters, compare, evaluate, finetune
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.config.model import ModelOptions
 from lora_ffn.engine import select, speedups
@@ -113,6 +113,10 @@ def test_float32_stays_exact_if_it_is_asked_for(monkeypatch, tiny_folder, tmp_pa
     monkeypatch.setitem(speedups.INT8_TOKENS, torch.float32, 0)
     monkeypatch.setattr("lora_ffn.model.load.has_bfloat16", lambda device: False)
     assert used(folder) == "on"
+    study = compare(
+        model=folder, strategies="gate_up", seeds=0, max_steps=1, samples=0, output=tmp_path / "study", quiet=True
+    )
+    assert read_run(study.recommended.folder).settings["int8_backward"] == "off", "its command names float32"
     assert used(folder, dtype="float32") == used(model, tokenizer=tokenizer) == "off"
 
 

@@ -5,7 +5,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from lora_ffn import LoraFfnError, evaluate, finetune, merge
-from lora_ffn.model.load import import_bitsandbytes
+from lora_ffn.model.nf4 import import_bitsandbytes
 from tests.tiny import tiny_tokenizer
 
 DATA = [{"prompt": "cat", "completion": "mew"}]

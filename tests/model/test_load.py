@@ -15,6 +15,7 @@ from lora_ffn.engine.select import open_engine
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.model import hardware, load
 from lora_ffn.model.layout import count_parameters, find_layout
+from lora_ffn.model.nf4 import quantized_layers
 from tests.engine.oracle import summed_losses
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
@@ -146,7 +147,7 @@ def test_nf4_trains_after_an_evaluation(saved_quantized, tmp_path, monkeypatch):
         empty = load.empty_model(ModelOptions(model=tmp_path / "nf4"))
         assert load.quantization(ModelOptions(), empty.config) == "nf4"
         assert count_parameters(empty) == original.num_parameters()
-    layers = load.quantized_layers(base)
+    layers = quantized_layers(base)
     assert [layer.weight.quant_state.quant_type for layer in layers] == ["nf4"] * 14
     assert count_parameters(base) == original.num_parameters()
     packed = [layer.weight.data.clone() for layer in layers]
