@@ -1,4 +1,4 @@
-"""Optimizer steps on one process or many. No files and no printing."""
+"""The steps of the loop in run.py, on one process or many. No files and no printing."""
 
 import math
 import time
