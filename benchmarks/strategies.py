@@ -1,7 +1,8 @@
 """Which matrices should LoRA adapt? A study in stages, each of which is useful alone.
 
-    python benchmarks/strategies.py --data FOLDER   # runs what the results file lacks, then reports
-    python benchmarks/strategies.py                 # only reports: the tables and the picture
+    python benchmarks/strategies.py --data FOLDER          # runs what the results file lacks, then reports
+    python benchmarks/strategies.py --data FOLDER --time   # times the steps, on an idle machine
+    python benchmarks/strategies.py                        # only reports: the tables and the picture
 
 FOLDER holds the data sets of docs/performance.md. Each finished trial is added to the results file, and nothing else
 is needed to continue, on any machine. On several cores, start the command once for each, with OMP_NUM_THREADS=1.
@@ -12,8 +13,8 @@ Strategies  All seven, at ranks that give equal numbers of trainable parameters,
 Tasks       Generation (E2E), classification (Banking77, with no list of labels in the prompt) and reasoning (GSM8K).
 Seeds       Three in every stage. A seed draws the adapter's start, and the training rows, which all strategies share.
 Training    lora_ffn's defaults and a scale of 2, in float32, for the steps and batch sizes in `TASKS` and `STAGES`.
-Measure     The loss a reply token, on fixed rows of the task's test file, one for each prompt. Also the seconds of a
-            step, and the drift on general text.
+Measure     The loss a reply token, on fixed rows of the task's test file, one for each prompt. Also the drift on
+            general text and, for the first two stages, the seconds of a step in a run of their own.
 Stages      equal-parameters   The seven on each task, on the 135M model.
             equal-rank         full, gate_up and minimal at one rank, likewise.
             tuned              The seven on E2E, each at the rate that validation rows choose on the first seed.
@@ -27,6 +28,8 @@ Claims      Each table has the paired 95% intervals of `compare`, over seeds and
             The ranking survives tuning, AdamW or a larger model if no call of the first stage is reversed there, and
             is confirmed only where the call is made again. No seed or row is added after looking.
 Limits      The runs are short, so they show what a strategy learns from 96 to 640 rows, not its capacity.
+            One change came after the first run. `all_linear` did badly on E2E, so the default rate was made to fall
+            with the number of adapted matrices, that was checked on training rows, and all trials that it touched ran again.
 Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
             three hours at 400 a second.
 """
@@ -44,14 +47,14 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import checkout
 from filelock import FileLock, Timeout
 from pydantic import PositiveInt
 from strategy_report import REFERENCE, Table, draw, markdown
-from strategy_results import Optimizer, Outcome, Results, Run, add_result, read_results
+from strategy_results import Optimizer, Outcome, Results, Run, add_result, add_seconds, read_results, read_seconds
+from strategy_seconds import step_seconds
 
 import lora_ffn
 from lora_ffn.cli.flags import parse
@@ -97,6 +100,7 @@ class Stage:
 
 
 FIRST = "equal-parameters"
+TIMED = (FIRST, "equal-rank")
 PREMISE = {name: RANKS[name] for name in ("gate_up", "down")}
 STAGES = {
     FIRST: Stage(tuple(TASKS), RANKS),
@@ -117,6 +121,8 @@ class Benchmark(Options):
     """The folder that holds e2e/, banking77/ and gsm8k/. Without it nothing runs."""
     stages: list[str] = list(STAGES)  # noqa: RUF012
     """Run only these. tuned and 360m need the first."""
+    time: bool = False
+    """Time the adapters of the first two stages, in place of any trial."""
     trials: PositiveInt | None = None
     """Stop after this many."""
     results: str = str(Path(checkout.ROOT, "benchmarks", "results", "strategies.jsonl"))
@@ -136,7 +142,7 @@ def tables(name: str, results: Results) -> list[Table]:
 
     def runs(task: str) -> Iterator[Run]:
         steps, batch_size = stage.size or (TASKS[task].steps, TASKS[task].batch_size)
-        for seed in range(stage.seeds):  # outermost, so that runs whose seconds are compared are close in time
+        for seed in range(stage.seeds):  # outermost, so that an unfinished table has whole seeds
             for strategy, rank in stage.ranks.items():
                 yield Run(stage.model, task, steps, batch_size, stage.optimizer, stage.tuned, strategy, rank, seed)
 
@@ -207,7 +213,6 @@ def measure(run: Run, lrs: list[float], data: Path, scratch: Path, results: Resu
         lr=variant.lr,
         at_edge=len(lrs) > 1 and variant.lr in (min(lrs), max(lrs)),
         trainable=variant.trainable,
-        seconds=round(median(step.seconds for step in trial.log) * run.steps, 2),
         drift=None if trial.drift is None else float(f"{trial.drift:.4g}"),
         rows=[round(1000 * loss) for loss in trial.row_scores["loss"]],
     )
@@ -238,6 +243,12 @@ def run_stages(options: Benchmark, data: Path, scratch: Path) -> None:
             time.sleep(5)
 
 
+def time_steps(options: Benchmark, data: Path, scratch: Path) -> None:
+    for task in TASKS:
+        runs = [run for name in TIMED for table in tables(name, {}) if table.task == task for run in table.runs]
+        add_seconds(Path(options.results), task, step_seconds(runs, task_files(task, data, scratch)[0]))
+
+
 def main(arguments: list[str]) -> None:
     options = parse(Benchmark, arguments, "strategies.py")
     if unknown := [name for name in options.stages if name not in STAGES]:
@@ -245,10 +256,11 @@ def main(arguments: list[str]) -> None:
     if options.data:
         logging.getLogger("lora_ffn.studies").setLevel(logging.ERROR)  # each trial is a study with one seed
         with tempfile.TemporaryDirectory() as scratch:
-            run_stages(options, Path(options.data), Path(scratch))
+            (time_steps if options.time else run_stages)(options, Path(options.data), Path(scratch))
     path = Path(options.results)
-    results = read_results(path)
+    results, seconds = read_results(path), read_seconds(path)
     found = [table for name in STAGES for table in tables(name, results)]
+    found = [replace(own, seconds=seconds.get(own.task, {})) if own.stage in TIMED else own for own in found]
     text = "\n".join(map(markdown, found))
     print(text)
     ready = [table for table in found if REFERENCE in table.compared]

@@ -1,7 +1,7 @@
 """The tables and the picture of strategies.py, by the rules of its plan."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -24,6 +24,8 @@ class Table:
     task: str
     runs: list[Run]
     results: Results
+    seconds: dict[str, list[float]] = field(default_factory=dict)
+    """Of some steps, by adapter."""
 
     @property
     def is_complete(self) -> bool:
@@ -70,11 +72,11 @@ class Table:
         calls += [f"the same within {SAME:.0%}"] * (abs(gap) + half_width <= SAME * self.loss(REFERENCE))
         return ", but ".join(calls) or "open"
 
-    def time(self, strategy: str) -> float:
-        """Its seconds over the reference's: the median of the seeds on which one kind of machine ran both."""
-        pairs = zip(self.compared[strategy], self.compared[REFERENCE], strict=True)
-        ratios = [own.seconds / other.seconds for own, other in pairs if own.machine == other.machine]
-        return float(np.median(ratios)) if ratios else math.nan
+    def time(self, strategy: str) -> np.ndarray:
+        """Its seconds over the reference's: the least, the median and the greatest of the timed steps."""
+        adapters = {run.strategy: run.adapter for run in self.runs}
+        own, other = (self.seconds.get(adapters[name], [math.nan]) for name in (strategy, REFERENCE))
+        return np.quantile(np.divide(own, other), [0, 0.5, 1])
 
 
 def markdown(table: Table) -> str:
@@ -108,9 +110,12 @@ def _cells(table: Table, strategy: str) -> dict[str, str]:
         f"Less {REFERENCE}'s": f"{gap:+.3f} ({gap - half_width:+.3f} to {gap + half_width:+.3f})" * is_other,
         "Call": table.call(strategy) * is_other,
         "Worse than": ", ".join(ahead),
-        "Time": f"{table.time(strategy):.2f}x" if is_other else f"{np.median([one.seconds for one in own]):.0f} s",
         "Drift (range)": f"{fmean(drifts):.3f} ({min(drifts):.3f} to {max(drifts):.3f})",
-    }
+    } | (
+        {"Time (range)": "{1:.2f}x ({0:.2f} to {2:.2f})".format(*table.time(strategy)) * is_other}
+        if table.seconds
+        else {}
+    )
 
 
 def draw(tables: list[Table], equal_rank: list[Table], path: Path) -> None:
@@ -134,7 +139,7 @@ def draw(tables: list[Table], equal_rank: list[Table], path: Path) -> None:
                     else:
                         style["markerfacecolor"] = "white"
                         size.errorbar(own.compared[name][0].trainable, gap, half_width, **style)
-                    time.errorbar(own.time(name), gap, half_width, **style)
+                    time.errorbar(own.time(name)[1], gap, half_width, **style)
             label = f"loss above {REFERENCE}'s, %"
             gaps.set(title=table.task, xlabel=label, ylim=(len(names) - 0.5, -0.5))
             gaps.set_yticks(range(len(names)), names)

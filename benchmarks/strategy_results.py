@@ -26,6 +26,10 @@ class Run:
     rank: int
     seed: int
 
+    @property
+    def adapter(self) -> str:
+        return f"{self.strategy}-r{self.rank}"
+
     def __str__(self) -> str:
         rule = self.optimizer + " tuned" * self.tuned
         return f"{Path(self.model).name}, {self.task}, {rule}, {self.strategy} at rank {self.rank}, seed {self.seed}"
@@ -42,8 +46,6 @@ class Outcome:
     at_edge: bool = False
     """The highest or the lowest of the rates won."""
     trainable: int = 0
-    seconds: float = 0
-    """The median step's, times the steps, so that a pause of the machine does not count."""
     drift: float | None = None
     rows: list[int] = field(default_factory=list)
     """Each test row's jackknife pseudo-value of the loss, in thousandths. Their mean is the loss."""
@@ -54,6 +56,8 @@ class Outcome:
 
 
 Results = dict[Run, Outcome]
+Seconds = dict[str, dict[str, list[float]]]  # of some steps, by task and adapter
+_SECONDS = TypeAdapter(Seconds)
 _LINE = TypeAdapter(tuple[Run, Outcome])
 
 
@@ -70,6 +74,17 @@ def add_result(path: Path, run: Run, outcome: Outcome) -> None:
     """The file is replaced whole, so no kill leaves half a line."""
     with atomic_write(path.parent) as stage:
         (stage / path.name).write_bytes(b"\n".join([*_lines(path), _LINE.dump_json((run, outcome)), b""]))
+
+
+def read_seconds(results: Path) -> Seconds:
+    with reading(path := results.with_suffix(".seconds.json"), "Delete it, and pass --time."):
+        return _SECONDS.validate_json(path.read_text(encoding="utf-8-sig")) if path.exists() else {}
+
+
+def add_seconds(results: Path, task: str, seconds: dict[str, list[float]]) -> None:
+    with atomic_write(results.parent) as stage:
+        text = _SECONDS.dump_json(read_seconds(results) | {task: seconds})
+        (stage / results.with_suffix(".seconds.json").name).write_bytes(text + b"\n")
 
 
 def _lines(path: Path) -> list[bytes]:
