@@ -178,6 +178,9 @@ def test_the_defaults_follow_the_rows_and_adamw_keeps_its_own(train, tmp_path):
     assert chosen("more", 320, rank=64) == (54, 1.4e-2, "linear", 18)
     assert chosen("adamw", 320, optimizer="adamw") == (54, 5e-4, "cosine", None)
     assert chosen("plus", 30, rank=16, lora_plus=10) == (40, 2.1e-4, "linear", None)
+    for strategy, lr in {"minimal": 9.9e-3, "full": 5.7e-3, "all_linear": 3.7e-3}.items():  # 1, 3 and 7 matrices
+        assert chosen(strategy, 320, rank=16, strategy=strategy)[1] == lr
+    assert chosen("upper", 320, rank=16, layers="1")[1] == 7e-3
     with pytest.raises(LoraFfnError, match="needs --eval-every"):
         chosen("patient", 320, patience=3)
 
