@@ -23,7 +23,7 @@ def step_seconds(runs: Iterable[Run], train: Path) -> dict[str, list[float]]:
             config = TrainConfig(
                 **{"model": run.model, "dtype": "float32", "data": [str(train)], "eval_fraction": 0},
                 **{"strategy": run.strategy, "rank": run.rank, "alpha": 2 * run.rank},
-                **{"max_steps": run.steps, "batch_size": run.batch_size},
+                **{"max_steps": 1 + STEPS, "batch_size": run.batch_size},
             )
             job = plan_job(config, join_world(), Given())
             trainers[run.adapter] = stack.enter_context(open_trainer(job, load_base(job)))[0]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from lora_ffn.adapters.attach import add_adapters
 from lora_ffn.config.inference import SamplingOptions
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.generation import cache
+from lora_ffn.generation import cache, drafts
 from lora_ffn.generation.decode import complete, was_cut_off
 from tests.families import FAMILIES, HYBRID
 from tests.generation.support import STOPS, watch
@@ -60,7 +60,8 @@ def test_a_reply_does_not_depend_on_the_other_rows(llama, prompts, batch_size):
     assert replies == [stock(llama, prompt, count=3) for prompt in prompts]
 
 
-def test_each_token_is_computed_once_and_finished_rows_leave():
+def test_each_token_is_computed_once_and_finished_rows_leave(monkeypatch):
+    monkeypatch.setattr(drafts, "MOST_TOKENS", 0)
     model = tiny_model()
     shapes = watch(model)
     tails = [[60], [61, 62, 63], [70, 71], [80], [90], [100, 101]]

@@ -12,7 +12,7 @@ import torch
 
 from lora_ffn import LoraFfnError, add_adapters, generate, serve
 from lora_ffn.cli import main
-from lora_ffn.generation import choose
+from lora_ffn.generation import choose, drafts
 from lora_ffn.generation.cache import SharedCache
 from lora_ffn.serving import app
 from tests.data.templates import source
@@ -57,7 +57,12 @@ def script(monkeypatch):
 
     def write(text):
         ids = [*tiny_tokenizer()(text)["input_ids"], 2]
-        monkeypatch.setattr(choose, "_choose", lambda _, rows: torch.tensor([[ids[len(r.tokens)], 1.0] for r in rows]))
+
+        def scripted(_, choices):
+            positions = [min(len(own.tokens) + len(guesses), len(ids) - 1) for own, _, guesses in choices]
+            return torch.tensor([[ids[position], 1.0] for position in positions])
+
+        monkeypatch.setattr(choose, "_choose", scripted)
 
     return write
 
@@ -154,7 +159,8 @@ def test_requests_join_one_batch(server, client, gate):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_frees_its_place(server, client, gate, script, stream):
+def test_a_client_that_hangs_up_frees_its_place(server, client, gate, script, stream, monkeypatch):
+    monkeypatch.setattr(drafts, "MOST_TOKENS", 0)  # so that tokens count passes
     permits, passes = gate
     script("x" * 400)
     body = json.dumps({"model": "other", "messages": HELLO, "max_tokens": 400, "stream": stream})

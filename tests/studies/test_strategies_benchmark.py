@@ -25,7 +25,7 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
         asked[run] = lrs
         gaps = {"attention": -100, "down": 0 if run.task == "gsm8k" else 200}
         rows = rng.normal(1000 + gaps.get(run.strategy, 0), 5, 20).round().astype(int).tolist()
-        return benchmark.Outcome("rows", "cpu", max(lrs, default=0.01), False, run.rank, 1.0, 0.1, rows)
+        return benchmark.Outcome("rows", "cpu", max(lrs, default=0.01), False, run.rank, 0.1, rows)
 
     monkeypatch.setattr(benchmark, "measure", measure)
     monkeypatch.setattr(benchmark, "draw", lambda *_: None)
@@ -67,5 +67,9 @@ def test_every_stage_runs_on_a_tiny_model(benchmark, tiny_folder, tmp_path, monk
     write_rows("it is")
     benchmark.main(command)
     assert [len(json.loads(line)[1]["rows"]) for line in results.read_bytes().splitlines()] == [8] * 12
+    monkeypatch.setattr(benchmark, "TIMED", (benchmark.FIRST,))
+    benchmark.main([*command, "--time"])
+    assert set(json.loads(results.with_suffix(".seconds.json").read_bytes())["e2e"]) == {"gate_up-r2", "down-r4"}
+    assert results.with_suffix(".md").read_text(encoding="utf-8").count("Time (range)") == 1
     assert b"secret" not in results.read_bytes()
     assert results.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
