@@ -89,14 +89,12 @@ class Probe:
                 stock = self._measure_from(Tensor.bfloat16, self.plain)["gradient"]
         else:  # each weight is widened in its turn
             exact, stock = self._measure_from(Tensor.float, engine)["gradient"], self.expected["gradient"]
+        self._stock_error = theirs = _relative_error(stock, exact)
 
         def check() -> str | None:
-            found = self._measure(engine)["gradient"]
-            ours, theirs = (float((gradient - exact).norm() / exact.norm()) for gradient in (found, stock))
-            self._stock_error = theirs
-            return (
-                None if ours <= theirs else f"its gradient is {ours:.1%} off float32's, and stock PEFT's {theirs:.1%}"
-            )
+            if (ours := _relative_error(self._measure(engine)["gradient"], exact)) <= theirs:
+                return None
+            return f"its gradient is {ours:.1%} off float32's, and stock PEFT's {theirs:.1%}"
 
         return check
 
@@ -119,10 +117,11 @@ class Probe:
         return {"loss": torch.cat([seen[0], seen[1]]), "gradient": torch.cat(gradients)}
 
     def _errors(self, figures: Metrics) -> dict[str, float]:
-        return {
-            name: float((figures[name] - want).norm() / want.norm().clamp(min=1e-30))
-            for name, want in self.expected.items()
-        }
+        return {name: _relative_error(figures[name], want) for name, want in self.expected.items()}
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    return float((found - expected).norm() / expected.norm().clamp(min=1e-30))
 
 
 def _stock_products(plain: Engine, dtype: torch.dtype) -> list[Patch]:

@@ -70,7 +70,8 @@ def evaluate(
     if config.endpoint_model and not config.endpoint:
         raise LoraFfnError("--endpoint-model needs --endpoint.")
     endpoint_alone = bool(config.endpoint and not (config.target or config.model) and given.model is None)
-    names, targets = _names(config), _targets(config, given, endpoint_alone)
+    names = _names(config)
+    targets = _targets(names, config, given, endpoint_alone)
     corpora, left_out = _rows(targets, config, given)
     if config.reward:
         measures = _by_rewards(targets, corpora, config, given)
@@ -106,11 +107,9 @@ def _names(config: EvalConfig) -> list[str]:
     return names
 
 
-def _targets(config: EvalConfig, given: Given, endpoint_alone: bool) -> list[Target]:
+def _targets(names: list[str], config: EvalConfig, given: Given, endpoint_alone: bool) -> list[Target]:
     """One for each name, once it is clear that the predictions overwrite nothing of theirs."""
-    configs = (
-        [config.replace(target=expanduser(name), others=[]) for name in _names(config)] if config.others else [config]
-    )
+    configs = [config.replace(target=expanduser(name), others=[]) for name in names] if config.others else [config]
     targets = []
     for own in configs:
         targets.append(unknown_target(own) if endpoint_alone else find_target(own, given.model, given.tokenizer))
