@@ -30,7 +30,7 @@ Claims      Each table has the paired 95% intervals of `compare`, over seeds and
 Limits      The runs are short, so they show what a strategy learns from 96 to 640 rows, not its capacity.
             One change came after the first run. `all_linear` did badly on E2E, so the default rate was made to fall
             with the number of adapted matrices. That was checked on training rows, and the trials that it
-            touched ran again.
+            touched were discarded.
 Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
             three hours at 400 a second.
 """
