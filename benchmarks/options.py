@@ -52,6 +52,8 @@ class Benchmark(Peers, Rows):
     """lora_ffn's. The peers have AdamW, and only with it are the losses comparable."""
     ours: list[str] = [""]
     """Further options of lora_ffn, as one contender each: --ours "" quantize=int8 "compile=on int8_backward=off"."""
+    theirs: list[str] = [""]
+    """Settings of the peers, likewise: --theirs pack_tokens=480 "pack_tokens=960 peer_attention=eager"."""
     lr: PositiveFloat = 5e-4
     batch_size: PositiveInt = 16
     steps: int = Field(default=4, ge=2)

@@ -15,12 +15,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
 from functools import partial
+from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
 import checkout
-from options import Benchmark, Workload
+from options import Benchmark, Peers, Workload
 from rich.console import Console
 from rich.table import Table
 
@@ -48,13 +49,17 @@ def execute(command: list[str], env: dict[str, str]) -> tuple[str, float]:
     return done.stdout, time.perf_counter() - start
 
 
+def changes(further: str) -> dict[str, str]:
+    return {name: value for name, _, value in (pair.partition("=") for pair in further.split())}
+
+
 def time_ours(further: str, options: Benchmark, work: Workload, output: Path) -> Timing:
     settings = {
         **{"model": work.model, "data": work.rows, "init_adapter": work.adapter, "output": str(output)},
         **{"dtype": options.dtype, "batch_size": options.batch_size, "max_steps": options.steps, "lr": options.lr},
         **{"optimizer": options.optimizer, "schedule": "constant", "warmup_steps": 0},
         **{"shuffle": False, "eval_fraction": 0},
-        **{name: value for name, _, value in (pair.partition("=") for pair in further.split())},
+        **changes(further),
     }
     config = output.with_suffix(".yaml")
     config.write_text(json.dumps(settings), encoding="utf-8")
@@ -68,8 +73,8 @@ def time_ours(further: str, options: Benchmark, work: Workload, output: Path) ->
     return Timing(speed, peak, seconds, [step["loss"] for step in log])
 
 
-def time_peer(peer: str, options: Benchmark, work: Workload, output: Path) -> Timing:
-    job = json.dumps([peer, options.model_dump(), asdict(work), str(output)])
+def time_peer(peer: str, settings: Peers, options: Benchmark, work: Workload, output: Path) -> Timing:
+    job = json.dumps([peer, options.model_dump() | settings.model_dump(), asdict(work), str(output)])
     stdout, seconds = execute([sys.executable, str(HERE / "peers.py"), job], {} if peer == "trl-default" else ALLOCATOR)
     ends, losses, peak = json.loads(stdout.splitlines()[-1])
     return Timing(sum(work.tokens[1:]) / (ends[-1] - ends[0]), peak, seconds, losses)
@@ -99,17 +104,19 @@ def report(work: Workload, timings: dict[str, list[Timing]]) -> None:
         )
     print(f"{work.hardware}, {work.dtype}: products run at {work.flops / 1e9:,.0f} GFLOP/s,")
     print(f"so the frozen products that these rows need would allow {work.limit:,.0f} tokens a second.")
-    Console(width=120, markup=False).print(table)
+    Console(width=160, markup=False).print(table)
 
 
 def main() -> None:
     options = parse(Benchmark, sys.argv[1:], "training.py")
+    theirs = {further: Peers.part_of(options, **changes(further)) for further in options.theirs}
     with tempfile.TemporaryDirectory() as folder:
         # A child inherits its parent's peak memory, so this process never holds torch or a model.
         with ProcessPoolExecutor(1, get_context("spawn")) as pool:
             work = pool.submit(prepare, options, Path(folder)).result()
         contenders = {f"lora_ffn {further}".strip(): partial(time_ours, further) for further in options.ours}
-        contenders |= {peer: partial(time_peer, peer) for peer in options.peers}
+        for peer, (further, settings) in product(options.peers, theirs.items()):
+            contenders[f"{peer} {further}".strip()] = partial(time_peer, peer, settings)
         timings: dict[str, list[Timing]] = {name: [] for name in contenders}
         for repeat in range(options.repeats):
             for index, (name, contender) in enumerate(contenders.items()):
