@@ -26,7 +26,7 @@ from lora_ffn.engine.kernels.ffn import fusable_activation, fused_ffn
 from lora_ffn.engine.kernels.frozen import is_frozen_linear
 from lora_ffn.engine.kernels.head import Labels, label_logprobs
 from lora_ffn.engine.kernels.pointwise import fast_norm, fast_rotary
-from lora_ffn.engine.kernels.projection import Projection, project, recomputed
+from lora_ffn.engine.kernels.projection import Projection, fixed_projection, project, recomputed
 from lora_ffn.engine.kernels.token_rows import TokenRows, embed, frozen_part
 from lora_ffn.engine.padding import padded_batches, padded_rows
 from lora_ffn.engine.patching import Patch, patched
@@ -48,13 +48,13 @@ def mixes_only_by_attention(layout: Layout) -> bool:
     return kinds <= {"full_attention", "sliding_attention"} and not convolves
 
 
-def fast_patches(model: Any, layout: Layout, trees: bool) -> Iterator[Patch]:
-    """The layers' arithmetic, which the sampler shares."""
+def fast_patches(model: Any, layout: Layout, trees: bool, *, fixed: bool = False) -> Iterator[Patch]:
+    """The layers' arithmetic. That for `fixed` weights, as the sampler has them, records no gradient."""
     modules = [module for layer in layout.layers for module in layer.modules()]
     wrapped = {module.base_layer for module in modules if isinstance(module, LoraLayer)}
     for module in modules:
         if is_frozen_linear(getattr(module, "base_layer", module)):
-            yield module, "forward", partial(project, module)
+            yield module, "forward", fixed_projection(module) if fixed else partial(project, module)
         elif isinstance(module, LoraLayer) and module not in wrapped:
             yield module, "forward", partial(recomputed, module)
         elif norm := fast_norm(module):
@@ -84,7 +84,7 @@ class FastEngine(Engine):
             raise NotImplementedError("an output head that is not a frozen matrix")
         self.fused = [(ffn, name) for ffn in self.layout.ffns if (name := fusable_activation(ffn))]
         self.adapted = [module for module in model.modules() if isinstance(module, LoraLayer)]
-        self.patches = list(fast_patches(model, self.layout, trees))
+        self.patches = self.arithmetic()
         self.copies: list[Patch] = []
         self.graphs: Graphs | None = None
         self.graphed_tokens = GRAPHED_WORK / sum(m.d_in.value * m.d_out.value for m in self.layout.matrices)
@@ -102,13 +102,17 @@ class FastEngine(Engine):
         }
         return f"fast ({', '.join(part for part, used in parts.items() if used)})"
 
+    def arithmetic(self, *, fixed: bool = False) -> list[Patch]:
+        """`fast_patches` under this engine's options."""
+        widened = float32_residual(self.model, self.layout) if self.options.int8_backward == "on" else ()
+        return [*fast_patches(self.model, self.layout, self.trees, fixed=fixed), *widened]
+
     def switch(self, **switches: str) -> None:
         """Change options. What was captured under the old ones is dropped."""
         self.options, self.graphs = self.options.replace(**switches), None
         if "int8_backward" in switches:
-            self.patches, self.copies = list(fast_patches(self.model, self.layout, self.trees)), []
+            self.patches, self.copies = self.arithmetic(), []
         if switches.get("int8_backward") == "on":
-            self.patches += float32_residual(self.model, self.layout)
             self.copies += int8_copies(self.model, self.layout)
 
     def _release_spare_memory(self) -> str | None:

@@ -13,14 +13,12 @@ from lora_ffn.config.base import flag
 from lora_ffn.config.engine import EngineOptions
 from lora_ffn.engine.base import Engine
 from lora_ffn.engine.fast import FastEngine, mixes_only_by_attention
-from lora_ffn.engine.int8_backward import copied_layers
-from lora_ffn.engine.memory import fit_passes, spare_memory
+from lora_ffn.engine.memory import fit_passes
 from lora_ffn.engine.plain import PlainEngine
 from lora_ffn.engine.probe import Probe, nonzero_updates
 from lora_ffn.engine.speedups import SPEEDUPS
 from lora_ffn.engine.trace import trace
 from lora_ffn.errors import LoraFfnError
-from lora_ffn.model.hardware import has_int8
 from lora_ffn.process import tune_memory
 
 log = logging.getLogger(__name__)
@@ -83,29 +81,24 @@ def _probed(
             earlier = problem
             continue
         fast = build(trees)
-        for name, pays in SPEEDUPS.items():
+        for name, speedup in SPEEDUPS.items():
             asked = getattr(options, name)
-            wanted = training and (asked == "on" or (asked == "auto" and pays(fast, tokens)))
+            wanted = training and (asked == "on" or (asked == "auto" and speedup.pays(fast, tokens)))
             if _on_any_rank(not wanted, plain, together):  # their hardware may differ
                 continue
-            if problem := _problem(partial(_switch_on, name, fast, probe(), options, longest), plain, together):
+            if problem := _problem(partial(_switch_on, name, fast, probe(), asked == "on", longest), plain, together):
                 fast.switch(**{name: "off"})
                 log.log(logging.WARNING if asked == "on" else logging.INFO, "Without %s: %s.", flag(name), problem)
         return fast, earlier
     return None, earlier
 
 
-def _switch_on(name: str, fast: FastEngine, probe: Probe, asked: EngineOptions, longest: int) -> str | None:
+def _switch_on(name: str, fast: FastEngine, probe: Probe, forced: bool, longest: int) -> str | None:
     """Returns what speaks against it."""
-    check: Callable[[], str | None] = partial(probe.mismatch, fast)
-    if name == "int8_backward":
-        if fast.sharded or not has_int8(fast.device):
-            return "it needs int8 instructions and a base that is not sharded"
-        size = sum(layer.weight.numel() for layer in copied_layers(fast.model, fast.layout))
-        if asked.int8_backward == "auto" and size > spare_memory(fast, longest):
-            return "memory is short"
-        if asked.int8_backward == "auto" or fast.dtype == torch.float32:
-            check = probe.as_accurate(fast)
+    speedup = SPEEDUPS[name]
+    if obstacle := speedup.obstacle(fast, forced, longest):
+        return obstacle
+    check = probe.as_accurate(fast) if speedup.judged_by_accuracy(fast, forced) else partial(probe.mismatch, fast)
     fast.switch(**{name: "on"})
     return check()
 

@@ -16,7 +16,6 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.contention import yield_if_contended
 from lora_ffn.engine.fast import FastEngine, fast_patches
 from lora_ffn.engine.kernels.frozen import is_frozen_linear
-from lora_ffn.engine.kernels.projection import fixed_projection, project
 from lora_ffn.engine.kernels.token_rows import all_logits, frozen_part
 from lora_ffn.engine.patching import Patch, patched
 from lora_ffn.errors import LoraFfnError
@@ -177,17 +176,14 @@ class Sampler:
         if stock not in self._patches:
             patches: list[Patch] = [(module, "training", False) for module in self.model.modules()]
             if isinstance(self._engine, FastEngine) and self._engine.trees != stock:
-                patches += self._engine.patches
+                patches += self._engine.arithmetic(fixed=True)
             elif self._engine is None or isinstance(self._engine, FastEngine):
                 with suppress(LoraFfnError):  # a model with no FFN that we know can still answer
-                    patches += fast_patches(self.model, find_layout(self.model), trees=not stock)
+                    patches += fast_patches(self.model, find_layout(self.model), trees=not stock, fixed=True)
             # As in the engine, whatever the family does to the logits next is done in float32.
             if is_frozen_linear(frozen_part(head := self.model.get_output_embeddings())):
                 patches.append((head, "forward", partial(all_logits, head)))
-            self._patches[stock] = [
-                (owner, name, fixed_projection(owner) if getattr(value, "func", None) is project else value)
-                for owner, name, value in patches
-            ]
+            self._patches[stock] = patches
         return self._patches[stock]
 
     def _needs_stock(self, row: _Row) -> bool:

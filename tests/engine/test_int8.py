@@ -26,7 +26,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def int8_instructions(monkeypatch):
     """PyTorch has the product on every CPU, though slowly."""
-    for module in (frozen, select):
+    for module in (frozen, speedups):
         monkeypatch.setattr(module, "has_int8", lambda device: True)
 
 
@@ -94,7 +94,7 @@ def test_it_is_the_default_only_where_it_pays_fits_and_is_as_accurate_as_stock(m
     assert opened(monkeypatch) == opened(monkeypatch, torch.float32, exact=False) == "on"
     assert opened(monkeypatch, tokens=100) == opened(monkeypatch, torch.float32) == "off"
     with monkeypatch.context() as patch:
-        patch.setattr(select, "spare_memory", lambda *_: 100)
+        patch.setattr(speedups, "spare_memory", lambda *_: 100)
         assert opened(patch) == "off"
     exact = int8._int_mm
     monkeypatch.setattr(int8, "_int_mm", lambda left, right: exact(left // 16 * 16, right))
