@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 
-from lora_ffn.engine.attention.dispatch import has_fused_kernel
+from lora_ffn.engine.attention.dispatch import fuses_row, has_fused_kernel
 from lora_ffn.engine.attention.stacked import KEPT_SCORES
 from lora_ffn.engine.kernels.head import slice_width
 from lora_ffn.model.layout import Layout, attention_widths, bare_model, layer_config
@@ -30,6 +30,8 @@ class Activations:
     dropout: bool = False
     plain: bool = False
     """With the plain engine, where autograd keeps every intermediate."""
+    one_row: bool = False
+    """A pass is a single row, not any tree of so many tokens."""
 
     @classmethod
     def of(cls, model: Any, layout: Layout, plain: bool) -> "Activations":
@@ -43,9 +45,7 @@ class Activations:
     def peak(self, tokens: int, checkpointing: bool) -> int:
         """What the layers keep for the backward pass, plus the larger of one layer's and the head's working space."""
         config, size, count = self.layout.config, self.dtype.itemsize, len(self.layout.layers)
-        keys = min(tokens, tokens // 2 + 192)  # what a query sees on average, and the padding of its stack
-        heads = 0 if has_fused_kernel(self.device) else layer_config(config, 0).num_attention_heads
-        scores = size * heads * min(KEPT_SCORES, tokens * keys)
+        scores = self._scores(tokens)
         layers = [(2 if self.plain else 1) * (tokens * own + scores) for own in self._kept]
         states = tokens * config.hidden_size * size
         sliced = 2 * size * min(slice_width(self.device, tokens), config.vocab_size) + 16 * config.hidden_size
@@ -56,6 +56,17 @@ class Activations:
         if checkpointing:
             return int(SLACK * (count * states + max(head, working + max(layers))))
         return int(SLACK * (sum(layers) + max(head, working) + (sum(stacks) if self.plain else 0)))
+
+    def _scores(self, tokens: int) -> int:
+        """The bytes that a layer keeps of its attention weights, or of the output that a fused kernel keeps instead."""
+        if has_fused_kernel(self.device):
+            return 0
+        config, (d_q, _) = layer_config(self.layout.config, 0), attention_widths(self.layout.config, 0)
+        heads, whole = config.num_attention_heads, (getattr(config, "sliding_window", None) or tokens) >= tokens
+        if self.one_row and whole and fuses_row(tokens, d_q // heads, self.dtype, self.device):
+            return self.dtype.itemsize * tokens * d_q
+        keys = min(tokens, tokens // 2 + 192)  # what a query sees on average, and the padding of its stack
+        return self.dtype.itemsize * heads * min(KEPT_SCORES, tokens * keys)
 
     @cached_property
     def _kept(self) -> list[int]:

@@ -55,7 +55,7 @@ def estimate_memory(
     shards: int = 1,
     device: torch.device | None = None,
 ) -> MemoryEstimate:
-    """The fast engine's peak for passes of `tokens` tokens. `model` has no adapters, and may be on the meta device."""
+    """The fast engine's peak for a row of `tokens` tokens. `model` has no adapters, and may be on the meta device."""
     layout = find_layout(model)
     in_layers = sum(p.numel() for layer in layout.layers for p in layer.parameters())
     outside = sum(p.numel() for p in model.parameters()) - in_layers
@@ -66,7 +66,7 @@ def estimate_memory(
     whole = 2 * in_layers * dtype.itemsize / len(layout.layers) if shards > 1 or quantized == "nf4" else 0
     weights = int(outside * dtype.itemsize + layer_bytes / shards + whole)
     activations = Activations(
-        layout, adapters.targets, dtype, device or default_device(), adapters.dora, adapters.dropout
+        layout, adapters.targets, dtype, device or default_device(), adapters.dora, adapters.dropout, one_row=True
     )
     return MemoryEstimate(weights, BYTES_PER_PARAMETER * adapters.stored, activations.peak(tokens, checkpointing))
 

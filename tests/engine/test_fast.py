@@ -1,5 +1,6 @@
 import copy
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -58,6 +59,17 @@ def test_rows_longer_than_a_block_and_the_window_with_a_sliced_head(monkeypatch,
     monkeypatch.setattr(head, "slice_width", lambda *_: 23)
     rows = branching_rows(prefix=140, count=3, length=130) + branching_rows(seed=1)
     assert_matches_stock(every_matrix(family), rows)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_only_a_whole_row_without_window_or_cap_takes_the_causal_kernel(monkeypatch, family, count):
+    engine, rows = every_matrix(family), branching_rows(prefix=40, count=3, length=30)[:count]
+    monkeypatch.setattr(attention, "LONG_ROW", 1)
+    assert_matches_stock(engine, rows)
+    monkeypatch.setattr(attention, "stacked_attention", stacked := Mock(wraps=attention.stacked_attention))
+    engine.logprobs(rows)
+    assert stacked.called != (family == "llama" and count == 1)
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

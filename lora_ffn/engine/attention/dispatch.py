@@ -15,11 +15,17 @@ from lora_ffn.engine.kernels.matmul import compute_dtype
 from lora_ffn.engine.tree import Tree
 
 IMPLEMENTATION = "lora_ffn_tree"
+LONG_ROW = 20  # in tokens for each of a head's channels
 
 
 def has_fused_kernel(device: torch.device) -> bool:
-    """Whether the fused kernel beats batched products. On the CPU it does not."""
+    """Whether the fused kernel beats batched products on any tree."""
     return device.type == "cuda"
+
+
+def fuses_row(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether it does on one whole row with no window. On a CPU that takes a long one, in float32."""
+    return device.type == "cpu" and compute_dtype(dtype, device) == torch.float32 and tokens >= LONG_ROW * width
 
 
 class TreeAttention:
@@ -53,6 +59,12 @@ class TreeAttention:
             raise NotImplementedError("attention that the variable-length kernel cannot compute")
         dtype = value.dtype
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
+        nodes, width = query.shape[1:]
+        whole_row = self.tree.positions[-1] == nodes - 1 and (window or nodes) >= nodes
+        if plain and whole_row and fuses_row(nodes, width, dtype, query.device):
+            row = query[None], key[None], value[None]
+            output = nn.functional.scaled_dot_product_attention(*row, is_causal=True, scale=scale, enable_gqa=True)
+            return output[0].transpose(0, 1).to(dtype)
         if softcap is None and has_fused_kernel(query.device):
             if window not in self.blocks:
                 self.blocks[window] = cut_blocks(self.tree, window, query)
