@@ -1,11 +1,12 @@
 """Muon in whitened coordinates. With M a factor's Nesterov momentum, and polar(M) = U Vᵀ from its SVD:
 
-    ΔB = -lr · 0.2 √d_out · g · polar(M)
-    ΔA = -lr · 0.6 · scale √rank · polar(M Pᵀ) P
+    ΔB = -lr · 0.25 √d_out · g · c · Q polar(Q M)
+    ΔA = -lr · 1.2 · scale √rank · polar(M Pᵀ) P
 
-P whitens the matrix's input and g is the root mean square of its frozen output. The entries of B / g move by 0.2 · lr
-a step, which is usual for AdamW. Either line then changes the matrix's output by a share of g that depends on
-lr · scale √rank alone: not on the widths, and not on the size of the inputs or the outputs.
+P whitens the matrix's input, and the diagonal Q the gradient of its output. c keeps the norm that the polar factor had,
+and g is the root mean square of the frozen output. The entries of B / g move by 0.25 · lr a step, which is about usual
+for AdamW. Either line then changes the matrix's output by a share of g that depends on lr · scale √rank alone: not on
+the widths, and not on the size of the inputs or the outputs.
 """
 
 from collections import defaultdict
@@ -22,11 +23,11 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.optimizers.adamw import adamw_groups
 from lora_ffn.optimizers.calibration import calibrate
 from lora_ffn.optimizers.pairs import LoraPair
-from lora_ffn.optimizers.whitening import Whitening
+from lora_ffn.optimizers.whitening import Whitening, output_scales
 
 MOMENTUM = 0.7
 MOST_ADAMW_LR = 1e-3  # beside matrices that take Muon, whose rate can be far higher than is safe for AdamW
-A_STEP, B_STEP = 0.6, 0.2
+A_STEP, B_STEP = 1.2, 0.25
 # Odd quintics in the singular values. Muon's own raises the small ones quickly, and the second settles them all at 1.
 NEWTON_SCHULZ = [(3.4445, -4.775, 2.0315)] * 4 + [(1.875, -1.25, 0.375)] * 2
 
@@ -79,7 +80,8 @@ class Muon(torch.optim.AdamW):
             a, b = torch.stack([pair.a for pair in batch]), torch.stack([pair.b for pair in batch])
             start = a.where(b.any(dim=(1, 2), keepdim=True), whitening.weights(a))
             torch._foreach_copy_([pair.a for pair in batch], start.unbind())
-            own = whitening._asdict(), {"gain": torch.stack(gains)[:, None, None]}
+            outputs = {"gain": torch.stack(gains)[:, None, None], "variances": torch.zeros_like(b[..., :1])}
+            own = whitening._asdict(), outputs
             for parameter, like, state in zip((batch[0].a, batch[0].b), (a, b), own, strict=True):
                 # AdamW expects a "step" in any state that it loads.
                 self.state[parameter] = state | {"momentum": torch.zeros_like(like), "step": a.new_zeros(())}
@@ -93,8 +95,12 @@ class Muon(torch.optim.AdamW):
             if not of_a:
                 raise RuntimeError("Muon needs `calibrate(engine, examples)` before its first step.")
             whitening = Whitening(*(of_a[name] for name in Whitening._fields))
-            da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], a))))
-            db = polar(_nesterov(of_b["momentum"], b).mT).mT.mul_(of_b["gain"])
+            da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], _taken_gradients(a)))))
+            scales = output_scales(of_b["variances"], gradient := _taken_gradients(b))
+            db = polar(_nesterov(of_b["momentum"], gradient).mul_(scales).mT).mT
+            rows = db.norm(dim=2, keepdim=True)
+            norm, scaled = rows.norm(dim=1, keepdim=True), (rows * scales).norm(dim=1, keepdim=True)
+            db.mul_(scales * of_b["gain"] * norm / scaled.clamp(min=1e-30))
             sizes = A_STEP * batch[0].scale * len(a[0]) ** 0.5, B_STEP * len(b[0]) ** 0.5
             for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
                 if group["weight_decay"]:
@@ -103,9 +109,14 @@ class Muon(torch.optim.AdamW):
         super().step()
 
 
-def _nesterov(momentum: Tensor, parameters: list[Tensor]) -> Tensor:
-    """Takes their gradients away, so that AdamW passes over them."""
+def _taken_gradients(parameters: list[Tensor]) -> Tensor:
+    """Takes them away, so that AdamW passes over these parameters."""
     gradient = torch.stack([torch.zeros_like(p) if p.grad is None else p.grad for p in parameters])
     for parameter in parameters:
         parameter.grad = None
+    return gradient
+
+
+def _nesterov(momentum: Tensor, gradient: Tensor) -> Tensor:
+    """Updates `momentum`, and overwrites `gradient`."""
     return gradient.add_(torch.add(gradient, momentum, alpha=MOMENTUM, out=momentum), alpha=MOMENTUM)

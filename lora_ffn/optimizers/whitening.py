@@ -1,4 +1,4 @@
-"""Whitened coordinates for an adapted matrix's input.
+"""Whitened coordinates for an adapted matrix's input, and for the gradient of its output.
 
 An FFN's inputs have a few huge directions, on which plain updates of A spend themselves. P takes an input x to
 coordinates in which every direction has about the same variance, and is never formed:
@@ -13,6 +13,7 @@ from torch import Tensor
 
 DIRECTIONS = 64  # whitened one by one; the others share their mean variance
 DAMPING = 0.1  # added to each variance, as a share of their mean
+MEMORY = 0.95  # the weight that a step's output variances still have in the next
 
 
 class Whitening(NamedTuple):
@@ -44,3 +45,17 @@ class Whitening(NamedTuple):
 
     def _turned(self, rows: Tensor) -> Tensor:
         return ((rows @ self.basis).mul_(self.boost) @ self.basis.mT).add_(rows)
+
+
+def output_scales(variances: Tensor, gradient: Tensor) -> Tensor:
+    """Q's diagonal [..., out, 1], once B's `gradient` [..., out, rank] has been added to the running `variances`.
+
+    The loss is far more sensitive to a few outputs than to the rest, so a step that moves those less does less harm.
+    Each step's variances count as shares of their mean, so that the large first gradients do not outweigh later ones.
+    """
+    variances.mul_(MEMORY).add_(_shares(gradient.norm(dim=-1, keepdim=True).square_()))
+    return (_shares(variances) + DAMPING).rsqrt_()
+
+
+def _shares(values: Tensor) -> Tensor:
+    return values / values.mean(-2, keepdim=True).clamp(min=1e-30)

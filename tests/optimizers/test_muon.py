@@ -81,12 +81,16 @@ def test_two_steps_follow_the_stated_rule():
     optimizer.calibrate(engine, ROWS[:1])
     assert torch.equal(pair.a, start), "a trained adapter is continued as it is"
     p = Whitening(*(optimizer.state[pair.a][name][0] for name in Whitening._fields)).weights(torch.eye(48))
-    gain, momenta = outputs[0].square().mean().sqrt(), [0, 0]
+    gain, momenta, variances = outputs[0].square().mean().sqrt(), [0, 0], 0
     for _ in range(2):
         engine.backward(supervised([ROWS]))
         momenta = [0.7 * m + w.grad for m, w in zip(momenta, (pair.a, pair.b), strict=True)]
         ma, mb = (w.grad + 0.7 * m for m, w in zip(momenta, (pair.a, pair.b), strict=True))
-        expected = -0.01 * 0.6 * 3 * 2 * exact_polar(ma @ p.T) @ p, -0.01 * 0.2 * 32**0.5 * gain * exact_polar(mb)
+        squares = pair.b.grad.square().sum(1)
+        variances = 0.95 * variances + squares / squares.mean()
+        q = (variances / variances.mean() + 0.1).rsqrt().diag()
+        db = q @ exact_polar(q @ mb)
+        expected = -0.01 * 1.2 * 3 * 2 * exact_polar(ma @ p.T) @ p, -0.01 * 0.25 * 32**0.5 * gain * 2 * db / db.norm()
         before = pair.a.clone(), pair.b.clone()
         optimizer.step()
         for now, then, change in zip((pair.a, pair.b), before, expected, strict=True):
