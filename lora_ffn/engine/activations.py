@@ -63,7 +63,8 @@ class Activations:
             return 0
         config, (d_q, _) = layer_config(self.layout.config, 0), attention_widths(self.layout.config, 0)
         heads, whole = config.num_attention_heads, (getattr(config, "sliding_window", None) or tokens) >= tokens
-        if self.one_row and whole and fuses_row(tokens, d_q // heads, self.dtype, self.device):
+        plain = not any(getattr(config, name, None) for name in ("attention_dropout", "attn_pdrop", "v_head_dim"))
+        if self.one_row and whole and plain and fuses_row(tokens, d_q // heads, self.dtype, self.device):
             return self.dtype.itemsize * tokens * d_q
         keys = min(tokens, tokens // 2 + 192)  # what a query sees on average, and the padding of its stack
         return self.dtype.itemsize * heads * min(KEPT_SCORES, tokens * keys)

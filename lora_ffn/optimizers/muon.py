@@ -6,7 +6,7 @@
 P whitens the matrix's input, and the diagonal Q the gradient of its output. c keeps the norm that the polar factor had,
 and g is the root mean square of the frozen output. The entries of B / g move by 0.25 · lr a step, which is about usual
 for AdamW. Either line then changes the matrix's output by a share of g that depends on lr · scale √rank alone: not on
-the widths, and not on the size of the inputs or the outputs.
+the widths, and not on the size of the inputs or the outputs. Each half of a fused gate and up has its own ΔB.
 """
 
 from collections import defaultdict
@@ -59,7 +59,7 @@ class Muon(torch.optim.AdamW):
         experts = {name: pair for name, pair in pairs.items() if hasattr(pair.layer, "parameter_name")}
         own = {name: replace(pair, magnitude=None) for name, pair in pairs.items() if name not in experts}
         for pair in own.values():
-            batches[pair.a.shape, pair.b.shape, pair.scale].append(pair)
+            batches[pair.a.shape, pair.b.shape, pair.scale, pair.parts].append(pair)
         self.batches = list(batches.values())
         lr, others = options.lr or 1, adamw_groups(experts, options)
         others[1]["params"] += [pair.magnitude for pair in pairs.values() if pair.magnitude is not None]
@@ -80,7 +80,8 @@ class Muon(torch.optim.AdamW):
             a, b = torch.stack([pair.a for pair in batch]), torch.stack([pair.b for pair in batch])
             start = a.where(b.any(dim=(1, 2), keepdim=True), whitening.weights(a))
             torch._foreach_copy_([pair.a for pair in batch], start.unbind())
-            outputs = {"gain": torch.stack(gains)[:, None, None], "variances": torch.zeros_like(b[..., :1])}
+            variances = b.new_zeros(len(b), batch[0].parts, b.shape[1] // batch[0].parts, 1)
+            outputs = {"gain": torch.stack(gains)[:, None, None], "variances": variances}
             own = whitening._asdict(), outputs
             for parameter, like, state in zip((batch[0].a, batch[0].b), (a, b), own, strict=True):
                 # AdamW expects a "step" in any state that it loads.
@@ -96,17 +97,24 @@ class Muon(torch.optim.AdamW):
                 raise RuntimeError("Muon needs `calibrate(engine, examples)` before its first step.")
             whitening = Whitening(*(of_a[name] for name in Whitening._fields))
             da = whitening.weights(polar(whitening.gradient(_nesterov(of_a["momentum"], _taken_gradients(a)))))
-            scales = output_scales(of_b["variances"], gradient := _taken_gradients(b))
-            db = polar(_nesterov(of_b["momentum"], gradient).mul_(scales).mT).mT
-            rows = db.norm(dim=2, keepdim=True)
-            norm, scaled = rows.norm(dim=1, keepdim=True), (rows * scales).norm(dim=1, keepdim=True)
-            db.mul_(scales * of_b["gain"] * norm / scaled.clamp(min=1e-30))
-            sizes = A_STEP * batch[0].scale * len(a[0]) ** 0.5, B_STEP * len(b[0]) ** 0.5
+            db = _direction_of_b(of_b, _taken_gradients(b))
+            sizes = A_STEP * batch[0].scale * len(a[0]) ** 0.5, B_STEP * (len(b[0]) / batch[0].parts) ** 0.5
             for group, parameters, steps, size in zip(self.param_groups[:2], (a, b), (da, db), sizes, strict=True):
                 if group["weight_decay"]:
                     torch._foreach_mul_(parameters, 1 - group["lr"] * group["weight_decay"])
                 torch._foreach_add_(parameters, steps.mul_(-group["lr"] * size).unbind())  # `alpha` can overflow
         super().step()
+
+
+def _direction_of_b(state: dict[str, Tensor], gradient: Tensor) -> Tensor:
+    """g · c · Q polar(Q M), for each part of each B's rows."""
+    variances = state["variances"].flatten(0, 1)
+    parts = *variances.shape[:2], -1
+    scales = output_scales(variances, gradient.view(parts))
+    direction = polar(_nesterov(state["momentum"], gradient).view(parts).mul_(scales).mT).mT
+    rows = direction.norm(dim=2, keepdim=True)
+    scales *= rows.norm(dim=1, keepdim=True) / (rows * scales).norm(dim=1, keepdim=True).clamp(min=1e-30)
+    return direction.mul_(scales).reshape(gradient.shape).mul_(state["gain"])
 
 
 def _taken_gradients(parameters: list[Tensor]) -> Tensor:

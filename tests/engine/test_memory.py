@@ -31,10 +31,10 @@ def test_weights_are_counted_from_the_published_size(llama_8b):
     assert memory.estimate_memory(llama_8b, memory.Adapters(), 1, torch.bfloat16).weights == 2 * 8_030_261_248
 
 
-@pytest.mark.parametrize("long_row", [1, 1000])
-def test_the_estimate_covers_what_autograd_keeps(monkeypatch, long_row):
+@pytest.mark.parametrize(("long_row", "dropout"), [(1, 0), (1000, 0), (1, 0.1)])
+def test_the_estimate_covers_what_autograd_keeps(monkeypatch, long_row, dropout):
     monkeypatch.setattr("lora_ffn.engine.attention.dispatch.LONG_ROW", long_row)
-    base = tiny_model(num_hidden_layers=16)
+    base = tiny_model(num_hidden_layers=16, attention_dropout=float(dropout)).train()
     estimate = memory.estimate_memory(base, memory.Adapters(), 400, torch.float32, device=CPU).activations
     engine = open_engine(add_adapters(base, "gate_up", rank=2), EngineOptions(), longest=400)
     kept = {}

@@ -129,6 +129,19 @@ def test_the_masked_half_of_a_fused_matrix_stays_zero():
     assert all(pair.b[:48].any() and not pair.b[48:].any() for pair in lora_pairs(model).values())
 
 
+@pytest.mark.parametrize(("family", "strategy"), [("llama", "gate_up"), ("phi3", "gate_up"), ("phi3", "minimal")])
+def test_each_half_of_a_fused_matrix_steps_as_far_as_a_matrix_of_its_own(family, strategy):
+    model = add_adapters(FAMILIES[family](), strategy, rank=4, layers="0")
+    engine, optimizer = calibrated(model)
+    engine.backward(supervised([ROWS]))
+    pair, *_ = lora_pairs(model).values()
+    pair.b.grad[:48] *= 100
+    optimizer.step()
+    for half in pair.b.detach().split(48)[: 1 if strategy == "minimal" else 2]:
+        step = half.square().mean().sqrt() / optimizer.state[pair.b]["gain"][0]
+        assert float(step) == pytest.approx(0.25 * 1e-2, rel=0.02)
+
+
 @pytest.mark.parametrize(("family", "adapter"), [("llama", {"dora": True}), ("mixtral", {})])
 def test_what_the_rule_does_not_cover_takes_adamw(family, adapter):
     model = randomize_adapters(add_adapters(FAMILIES[family](), rank=4, **adapter))

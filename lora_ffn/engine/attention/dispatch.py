@@ -25,7 +25,7 @@ def has_fused_kernel(device: torch.device) -> bool:
 
 def fuses_row(tokens: int, width: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether it does on one whole row with no window. On a CPU that takes a long one, in float32."""
-    return device.type == "cpu" and compute_dtype(dtype, device) == torch.float32 and tokens >= LONG_ROW * width
+    return device.type == "cpu" and dtype == torch.float32 and tokens >= LONG_ROW * width
 
 
 class TreeAttention:
@@ -61,10 +61,11 @@ class TreeAttention:
         query, key, value = (x.to(compute_dtype(dtype, x.device)) for x in (query, key, value))
         nodes, width = query.shape[1:]
         whole_row = self.tree.positions[-1] == nodes - 1 and (window or nodes) >= nodes
-        if plain and whole_row and fuses_row(nodes, width, dtype, query.device):
+        # With dropout, or values of another width, PyTorch would keep every attention weight.
+        if plain and whole_row and value.shape[2] == width and fuses_row(nodes, width, dtype, query.device):
             row = query[None], key[None], value[None]
             output = nn.functional.scaled_dot_product_attention(*row, is_causal=True, scale=scale, enable_gqa=True)
-            return output[0].transpose(0, 1).to(dtype)
+            return output[0].transpose(0, 1)
         if softcap is None and has_fused_kernel(query.device):
             if window not in self.blocks:
                 self.blocks[window] = cut_blocks(self.tree, window, query)
