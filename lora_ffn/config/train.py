@@ -15,7 +15,7 @@ class OptimizerOptions(Options):
     """The rows and the rate of each step."""
 
     optimizer: Literal["muon", "adamw"] = "muon"
-    """muon: Muon on whitened inputs, whose default rate needs no tuning. adamw: AdamW, with defaults of its own."""
+    """muon: whitened Muon, whose default rate needs no tuning. adamw: AdamW, with defaults of its own."""
     lr: PositiveFloat | None = None
     """The highest learning rate. By default from the rank, alpha and steps; 5e-4 with AdamW."""
     lora_plus: float = Field(default=1.0, ge=1)
