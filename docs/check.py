@@ -44,13 +44,11 @@ class Block:
     marker: str
     output: tuple[int, int] | None
     """Where the page shows what the block prints."""
+    real: bool
+    """It runs on the pretrained model."""
 
     def __str__(self) -> str:
         return f"{self.page.name}:{self.line}"
-
-    @property
-    def real(self) -> bool:
-        return self.page == WALKTHROUGH or self.output is not None
 
     @property
     def command(self) -> list[str]:
@@ -60,11 +58,12 @@ class Block:
 def blocks(page: Path) -> Iterator[Block]:
     text = page.read_text(encoding="utf-8")
     fences = list(FENCE.finditer(text))
-    for fence, following in zip(fences, [*fences[1:], None], strict=False):
+    outputs = {i - 1: fence.span("code") for i, fence in enumerate(fences) if fence["marker"] == "output"}
+    for i, fence in enumerate(fences):
         if fence["language"] in INTERPRETERS:
-            output = following.span("code") if following and following["marker"] == "output" else None
-            line = text.count("\n", 0, fence.start("code"))
-            yield Block(page, line, fence["language"], fence["code"], fence["marker"] or "", output)
+            line, marker = text.count("\n", 0, fence.start("code")), fence["marker"] or ""
+            real = page == WALKTHROUGH or i in outputs or (marker.startswith("serves: ") and i + 1 in outputs)
+            yield Block(page, line, fence["language"], fence["code"], marker, outputs.get(i), real)
 
 
 def write_stand_ins(folder: Path) -> None:

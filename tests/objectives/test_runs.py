@@ -121,6 +121,7 @@ def test_any_split_into_passes_or_ranks_gives_the_same_run(options, tuned, tmp_p
 
 def test_kto_is_the_same_on_two_ranks(options, tmp_path):
     options = options | {"data": labelled(9), "eval_data": labelled(4, 20), "init_adapter": None}
+    options["lr"] = 2e-2  # a reward near zero would be mostly its log-probabilities' rounding
     assert two_ranks(options | {"output": tmp_path / "ranks"}, tmp_path)[0] == [0, 0]
     assert_close(tmp_path / "ranks", lora_ffn.finetune(**options, output=tmp_path / "one").output)
 

@@ -50,7 +50,7 @@ def batches(monkeypatch):
 
 
 def test_a_run_learns_and_leads_with_the_reward(train, capsys):
-    result = train(max_steps=16, generations=8, lr=0.02, quiet=False, samples=1)
+    result = train(max_steps=16, generations=32, lr=0.02, quiet=False, samples=1)
     assert result.held_out["reward"] > result.held_out_before["reward"] + 0.3
     shown = capsys.readouterr().out
     assert "step 1/16  reward 0." in shown and "Held-out   reward 0." in shown and "loss" not in shown
