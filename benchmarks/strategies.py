@@ -28,9 +28,9 @@ Claims      Each table has the paired 95% intervals of `compare`, over seeds and
             The ranking survives tuning, AdamW or a larger model if no call of the first stage is reversed there, and
             is confirmed only where the call is made again. No seed or row is added after looking.
 Limits      The runs are short, so they show what a strategy learns from 96 to 640 rows, not its capacity.
-            One change came after the first run. `all_linear` did badly on E2E, so the default rate was made to fall
-            with the number of adapted matrices. That was checked on training rows, and the trials that it
-            touched were discarded.
+            Two changes came after the first run, and the trials before them were discarded. `all_linear` did badly on
+            E2E, so the default rate was made to fall with the number of adapted matrices. The default optimizer then
+            gained its scaling of outputs, tuned with gate_up alone. Both were checked on rows of the training files.
 Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
             three hours at 400 a second.
 """
