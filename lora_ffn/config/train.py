@@ -67,7 +67,8 @@ class RunOptions(Options):
     samples: NonNegativeInt = 3
     """Held-out prompts to answer before and after training. 0: none."""
     sample_tokens: PositiveInt | None = None
-    """The longest such answer, in tokens. By default twice the longest expected one, and at least 256."""
+    """The longest such answer, in tokens. By default twice the longest expected one, and at least 256, or 64 before
+    training."""
     report_to: list[Literal["tensorboard", "wandb", "mlflow"]] = []
     """Trackers that receive the settings and each step's figures."""
     shard: bool = False

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from lora_ffn.config.train import TrainConfig
 from lora_ffn.distributed.world import World, join_world
-from lora_ffn.generation.samples import sample_answers
+from lora_ffn.generation.samples import FEWEST_TOKENS, FEWEST_UNTRAINED_TOKENS, sample_answers
 from lora_ffn.loading.arguments import resolve_args
 from lora_ffn.objectives import Objective
 from lora_ffn.optimizers import MakeOptimizer
@@ -152,9 +152,9 @@ def _samples(job: Job, trainer: Trainer, initial: Tensors) -> list[Sample]:
     if not job.data.held_out or config.shard:
         return []
     rows = job.data.held_out.without_bad()
-    for adapter in (initial, trainer.adapter()):
+    for adapter, fewest in ((initial, FEWEST_UNTRAINED_TOKENS), (trainer.adapter(), FEWEST_TOKENS)):
         trainer.load_adapter(adapter)
-        answers.append(sample_answers(trainer.model, job.chat, rows, config.samples, config.sample_tokens))
+        answers.append(sample_answers(trainer.model, job.chat, rows, config.samples, config.sample_tokens, fewest))
     return [
         Sample(before.prompt, before.expected, before.reply, after.reply)
         for before, after in zip(*answers, strict=True)

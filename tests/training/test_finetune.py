@@ -179,3 +179,17 @@ def test_sample_answers_are_whole(train, capsys):
     (sample,) = train(data=[row], eval_data=[row], samples=1, max_steps=1, quiet=False).samples
     assert not sample.after.endswith("…") or len(sample.after) > len(row["completion"])
     assert row["completion"] in capsys.readouterr().out
+
+
+def test_a_rambling_answer_is_cut_sooner_before_training_than_after(train, monkeypatch):
+    limits = []
+
+    def complete(model, prompts, stop_ids, max_new_tokens):
+        limits.append(max_new_tokens)
+        return [[5]] * len(prompts)
+
+    monkeypatch.setattr("lora_ffn.generation.samples.complete", complete)
+    for name, completion in (("short", "a"), ("long", "ab" * 100)):
+        row = {"prompt": "Go", "completion": completion}
+        train(name, data=[row], eval_data=[row], samples=1, max_steps=1)
+    assert limits == [64, 256, 400, 400]
