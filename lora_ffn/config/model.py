@@ -14,10 +14,16 @@ Dtype = Literal["auto", "bfloat16", "float16", "float32"]
 class LoadOptions(Options):
     dtype: Dtype = "auto"
     """Precision of the base weights. auto: bfloat16 where the hardware has it, else float16 (GPU) or float32 (CPU)."""
-    quantize: Literal["int8", "nf4"] | None = None
-    """int8: hold and multiply the base's matrices in 8 bits, for speed. nf4: hold them in 4 (needs the nf4 extra)."""
+    quantize: Literal["int8", "nf4", "none"] | None = None
+    """int8: hold and multiply the base's matrices in 8 bits, for speed. nf4: hold them in 4 (needs the nf4 extra).
+    none: neither, whatever a run or a config file says."""
     trust_remote_code: bool = False
     """Run Python code that ships with the checkpoint."""
+
+    @field_validator("quantize")
+    @classmethod
+    def _spelt_none(cls, value: str | None) -> str | None:
+        return None if value == "none" else value
 
 
 class ModelOptions(LoadOptions):

@@ -181,8 +181,9 @@ def test_a_run_on_an_int8_base_serves_on_the_unquantised_one(tiny_folder, tmp_pa
     run = str(tmp_path / "run")
     result = finetune(model=tiny_folder, quantize="int8", max_steps=10, output=run, quiet=True, samples=1)
     assert result.eval_loss < result.eval_loss_before - 0.1
-    scores = [evaluate(run, metrics=["loss"], quantize=kind).scores.tallies["loss"].value for kind in ("int8", None)]
-    assert scores[0] != scores[1] and scores == pytest.approx([result.eval_loss] * 2, rel=0.01)
+    kinds = ("int8", None, "none")
+    scores = [evaluate(run, metrics=["loss"], quantize=kind).scores.tallies["loss"].value for kind in kinds]
+    assert scores[0] != scores[1] == scores[2] and scores == pytest.approx([result.eval_loss] * 3, rel=0.01)
 
 
 def test_a_16_bit_checkpoint_is_widened_a_layer_at_a_time_to_the_same_weights(tmp_path, monkeypatch):
