@@ -25,7 +25,7 @@ from lora_ffn.evaluation.pairing import same_rows, unlike_metrics
 from lora_ffn.evaluation.preferences import run_rewards
 from lora_ffn.evaluation.results import Comparison, Evaluation
 from lora_ffn.evaluation.rewards import score_rewards
-from lora_ffn.evaluation.score import score
+from lora_ffn.evaluation.score import OpenEngine, lazy_engine, score
 from lora_ffn.evaluation.scores import Scores
 from lora_ffn.evaluation.tasks import check_replies
 from lora_ffn.generation.answers import answer_reader
@@ -37,7 +37,7 @@ from lora_ffn.outputs.files import check_table, write_table
 from lora_ffn.rewards.find import check_rows, find_rewards
 from lora_ffn.terminal import printable
 
-Measure = Callable[[Loaded, Progress, bool], Scores]
+Measure = Callable[[Loaded, OpenEngine, Progress, bool], Scores]
 """The last argument says whether an adapter is on."""
 
 
@@ -85,13 +85,13 @@ def evaluate(
         result = Evaluation(next(iter(remote.values())), None, left_out, config.worst)
     elif config.others or remote:
         runs = {
-            name: _scored(found, given, measure, _prefixed(progress, name), base=False)[0]
+            name: _scored(found, config, given, measure, _prefixed(progress, name), base=False)[0]
             for name, found, measure in zip(names, targets, measures, strict=True)
         }
         result = _comparison(runs, remote, targets, corpora, left_out)
     else:
         result = Evaluation(
-            *_scored(targets[0], given, measures[0], progress, base=config.base), left_out, config.worst
+            *_scored(targets[0], config, given, measures[0], progress, base=config.base), left_out, config.worst
         )
     if config.predictions:
         write_table(config.predictions, result.table(), overwrite=config.overwrite)
@@ -168,10 +168,10 @@ def _by_metrics(found: Target, corpus: Corpus, config: EvalConfig, named: dict[s
     if generates(named):
         check_replies([corpus.conversation(0)])
 
-    def measure(loaded: Loaded, progress: Progress, adapted: bool) -> Scores:
+    def measure(loaded: Loaded, engine: OpenEngine, progress: Progress, adapted: bool) -> Scores:
         if needed and not isinstance(loaded.model, PeftModel):
             raise LoraFfnError("reward_accuracy measures an adapter against its reference. Name a run folder.")
-        scored = partial(score, options=config, engine=config, row_losses=bool(config.predictions))
+        scored = partial(score, options=config, engine=engine, row_losses=bool(config.predictions))
         return scored(loaded.model, loaded.chat, corpus, named, progress=progress, rewards=rewards if adapted else None)
 
     return measure
@@ -184,22 +184,23 @@ def _by_rewards(targets: list[Target], corpora: list[Corpus], config: EvalConfig
     limits = (found.record.settings["max_new_tokens"] for found in targets if found.record)
     options = config.replace(max_new_tokens=config.max_new_tokens or max(filter(None, limits), default=None))
 
-    def measure(corpus: Corpus, loaded: Loaded, progress: Progress, _: bool) -> Scores:
+    def measure(corpus: Corpus, loaded: Loaded, engine: OpenEngine, progress: Progress, _: bool) -> Scores:
         return score_rewards(loaded.model, loaded.chat, corpus, rewards, options=options, progress=progress)
 
     return [partial(measure, corpus) for corpus in corpora]
 
 
 def _scored(
-    found: Target, given: Given, measure: Measure, progress: Progress, *, base: bool
+    found: Target, config: EvalConfig, given: Given, measure: Measure, progress: Progress, *, base: bool
 ) -> tuple[Scores, Scores | None]:
     """The target's scores, and its base's. Its weights are let go on return, before the next target loads."""
     with open_target(found, given.model) as loaded:
-        scores = measure(loaded, progress, adapted := isinstance(loaded.model, PeftModel))
+        engine = lazy_engine(loaded.model, config)
+        scores = measure(loaded, engine, progress, adapted := isinstance(loaded.model, PeftModel))
         if not (base and adapted):
             return scores, None
         with loaded.base():
-            return scores, measure(loaded, _prefixed(progress, "base"), False)
+            return scores, measure(loaded, engine, _prefixed(progress, "base"), False)
 
 
 def _prefixed(progress: Progress, name: str) -> Progress:

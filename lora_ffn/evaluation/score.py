@@ -2,8 +2,9 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import nn
@@ -30,6 +31,13 @@ _WORKING_TOKENS = 512  # room for the working in front of a bare answer that --e
 
 Losses = dict[int, tuple[float, int]]
 """By row, the summed loss and the number of learned tokens."""
+OpenEngine = Callable[[int], Engine]
+"""Takes the tokens of the longest row."""
+
+
+def lazy_engine(model: nn.Module, options: EngineOptions | None = None) -> OpenEngine:
+    """The probe costs as much as a dozen short rows, so it runs only if a loss is needed, and once for run and base."""
+    return cache(lambda longest: open_engine(model, options, longest=longest, training=False))
 
 
 def drawn_rows(corpus: Corpus, options: ScoreOptions) -> list[int]:
@@ -44,7 +52,7 @@ def score(
     metrics: Sequence[Metric] | dict[str, Metric] = ("loss",),
     *,
     options: ScoreOptions | None = None,
-    engine: Engine | EngineOptions | None = None,
+    engine: Engine | OpenEngine | None = None,
     progress: Progress = unreported,
     rewards: Rewards | None = None,
     row_losses: bool = False,
@@ -69,7 +77,7 @@ def score(
     losses: Losses = {}
     if len(on_replies) < len(named):
         if not isinstance(engine, Engine):
-            engine = open_engine(model, engine or EngineOptions(), longest=drawn.longest, training=False)
+            engine = (engine or lazy_engine(model))(drawn.longest)
         units = find_units([corpus.conversation(row) for row in rows])
         if corpus.kind in ("pairs", "labelled"):
             tallies = score_preferences(engine, drawn, units, rewards, progress)

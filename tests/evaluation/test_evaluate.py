@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from peft import PeftModel
 
 from lora_ffn import LoraFfnError
 from lora_ffn.cli import main
+from lora_ffn.engine.select import open_engine
 from lora_ffn.evaluation.evaluate import evaluate
 from lora_ffn.generation.generate import generate
 from lora_ffn.loading import target as loading
@@ -34,6 +36,13 @@ def test_base_and_tuned_losses_equal_the_stock_models(run, rows):
     assert result.totals["loss"] == pytest.approx(stock_loss(tuned, rows[:5]), rel=1e-4)
     assert result.base.totals["loss"] == pytest.approx(stock_loss(tiny_model(), rows[:5]), rel=1e-4)
     assert evaluate(run, data=rows[:5], base=False).base is None
+
+
+def test_a_run_and_its_base_share_one_engine(run, rows, monkeypatch):
+    opened = Mock(wraps=open_engine)
+    monkeypatch.setattr("lora_ffn.evaluation.score.open_engine", opened)
+    result = evaluate(run, data=rows[:2], metrics=["loss"])
+    assert opened.call_count == 1 and result.totals["loss"] != result.base.totals["loss"]
 
 
 def test_without_data_a_run_is_scored_on_its_held_out_rows(run, capsys):
