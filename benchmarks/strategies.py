@@ -162,6 +162,12 @@ def rates(run: Run, results: Results) -> list[float] | None:
     return [earlier.lr] if run.seed else [earlier.lr * factor for factor in MUON_FACTORS]
 
 
+def repeated(run: Run, lrs: list[float], results: Results) -> Outcome | None:
+    """Where tuning chose the default rate, a later seed's trial is the one that the first stage ran."""
+    untuned = results.get(replace(run, tuned=False))
+    return untuned if untuned and lrs == [untuned.lr] else None
+
+
 @cache
 def task_files(name: str, data: Path, scratch: Path) -> tuple[Path, Path, str]:
     """The training and held-out rows as chats, and a digest by which another machine knows them."""
@@ -232,7 +238,7 @@ def run_stages(options: Benchmark, data: Path, scratch: Path) -> None:
             taken = True
             with suppress(Timeout), FileLock(locks / hashlib.sha256(repr(run).encode()).hexdigest()[:16], timeout=0):
                 if run not in read_results(path):
-                    outcome = measure(run, lrs, data, scratch, results)
+                    outcome = repeated(run, lrs, results) or measure(run, lrs, data, scratch, results)
                     with FileLock(locks / "results"):
                         add_result(path, run, outcome)
                     print(f"{run}: loss {outcome.loss:.4f}", flush=True)

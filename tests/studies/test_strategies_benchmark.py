@@ -25,7 +25,8 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
         asked[run] = lrs
         gaps = {"attention": -100, "down": 0 if run.task == "gsm8k" else 200}
         rows = rng.normal(1000 + gaps.get(run.strategy, 0), 5, 20).round().astype(int).tolist()
-        return benchmark.Outcome("rows", "cpu", max(lrs, default=0.01), False, run.rank, 0.1, rows)
+        lr = 0.01 if run.strategy == "full" else max(lrs, default=0.01)
+        return benchmark.Outcome("rows", "cpu", lr, False, run.rank, 0.1, rows)
 
     monkeypatch.setattr(benchmark, "measure", measure)
     monkeypatch.setattr(benchmark, "draw", lambda *_: None)
@@ -34,12 +35,13 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
     assert len(asked) == 20 and "20 of 21 trials have run. Make no claim" in capsys.readouterr().out
     benchmark.main(command)
 
-    assert len(asked) == 7 * 9 + 2 * 9 + 7 * 3 + 4 * 3 + 9 + 6
+    assert len(asked) == 7 * 9 + 2 * 9 + (7 * 3 - 2) + 4 * 3 + 9 + 6, "full keeps its rate, and so two of its trials"
     medium = {(run.task, run.strategy) for run in asked if run.model == benchmark.MEDIUM}
     assert medium == {("gsm8k", "gate_up"), ("gsm8k", "down"), ("gsm8k", "attention")}
     tuned = [lrs for run, lrs in asked.items() if (run.tuned, run.optimizer, run.strategy) == (True, "muon", "down")]
     assert tuned == [[0.005, 0.01, 0.02], [0.02], [0.02]]
-    lines = (tmp_path / "results.md").read_text(encoding="utf-8").split("## ")[1].splitlines()
+    assert "Make no claim" not in (text := (tmp_path / "results.md").read_text(encoding="utf-8"))
+    lines = text.split("## ")[1].splitlines()
     calls = {cells[0]: cells[6] for line in lines if len(cells := line[2:].split(" | ")) > 6}
     assert (calls["attention"], calls["down"], calls["full"]) == ("better", "worse", "the same within 2%")
 
