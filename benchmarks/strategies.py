@@ -28,9 +28,10 @@ Claims      Each table has the paired 95% intervals of `compare`, over seeds and
             The ranking survives tuning, AdamW or a larger model if no call of the first stage is reversed there, and
             is confirmed only where the call is made again. No seed or row is added after looking.
 Limits      The runs are short, so they show what a strategy learns from 96 to 640 rows, not its capacity.
-            Two changes came after the first run, and the trials before them were discarded. `all_linear` did badly on
-            E2E, so the default rate was made to fall with the number of adapted matrices. The default optimizer then
-            gained its scaling of outputs, tuned with gate_up alone. Both were checked on rows of the training files.
+            Three changes came after the first run, and the trials that they touched were discarded. `all_linear` did
+            badly on E2E, so the default rate was made to fall with the number of adapted matrices. The default
+            optimizer gained its scaling of outputs, tuned with gate_up alone. `down` drifted far, so the optimizer's
+            whitening came to count a row's first token in full. All were checked on rows of the training files.
 Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
             three hours at 400 a second.
 """

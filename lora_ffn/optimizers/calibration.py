@@ -16,11 +16,10 @@ from lora_ffn.engine.base import Engine
 from lora_ffn.engine.patching import patched
 from lora_ffn.engine.tree import Tree, tree_size
 from lora_ffn.model.hardware import seeded
-from lora_ffn.optimizers.whitening import Whitening
+from lora_ffn.optimizers.whitening import Whitening, usual_variance
 
 TOKENS, EXAMPLES = 2048, 128  # at most about so many
 PREFIX_END = 32  # of a prefix that all the examples share, this many tokens are kept at either end
-OUTLIER = 3  # a token counts for at most this many times the median norm. A row's first can be a hundred times it.
 
 
 def calibrate(engine: Engine, layers: list[Any], examples: Iterable[Example]) -> Iterator[tuple[Whitening, Tensor]]:
@@ -53,16 +52,10 @@ def calibrate(engine: Engine, layers: list[Any], examples: Iterable[Example]) ->
         tokens = distinct if sum(map(len, parts)) == len(paths) else slice(None)
         parts, norms = parts or [torch.zeros(1, layer.in_features)], norms or [torch.zeros(1, device=engine.device)]
         if parts[0] is not measured:
-            x = torch.cat(parts)[tokens].to(engine.device).float()
-            sizes = x.norm(dim=1, keepdim=True)
             with seeded(engine.device, 0):
-                measured, whitening = parts[0], Whitening.of(x.mul_(_clipped(sizes) / sizes.clamp(min=1e-30)))
-        gain = (_clipped(torch.cat(norms)[tokens]).square().mean() / layer.out_features).sqrt()
+                measured, whitening = parts[0], Whitening.of(torch.cat(parts)[tokens].to(engine.device).float())
+        gain = usual_variance(torch.cat(norms)[tokens], layer.out_features).sqrt()
         yield whitening, gain.where(gain > 0, 1)
-
-
-def _clipped(norms: Tensor) -> Tensor:
-    return norms.fmin(OUTLIER * norms.where(norms > 0, torch.nan).nanmedian())
 
 
 def _paths(tree: Tree) -> Iterator[int]:

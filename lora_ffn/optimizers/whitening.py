@@ -13,6 +13,7 @@ from torch import Tensor
 
 DIRECTIONS = 64  # whitened one by one; the others share their mean variance
 DAMPING = 0.1  # added to each variance, as a share of their mean
+OUTLIER = 3  # times the median norm
 MEMORY = 0.95  # the weight that a step's output variances still have in the next
 
 
@@ -25,9 +26,14 @@ class Whitening(NamedTuple):
 
     @classmethod
     def of(cls, x: Tensor) -> "Whitening":
-        """From inputs [tokens, in]. Scaling them by c scales P by 1 / c."""
+        """From inputs [tokens, in]. Scaling them by c scales P by 1 / c.
+
+        A row's first token can be huge in a few channels, and every later token attends to it. It counts in full in
+        those channels, so that the adapter changes it little, but not in the damping, which would then drown the rest.
+        """
         variances = x.square().mean(0, keepdim=True)
-        channels = (variances + DAMPING * variances.mean()).where(variances.any(), 1).rsqrt()
+        damping = DAMPING * usual_variance(x.norm(dim=1), x.shape[1])
+        channels = (variances + damping).where(variances.any(), 1).rsqrt()
         x = x * (channels / len(x) ** 0.5)
         count = min(DIRECTIONS, x.shape[1] // 2, len(x))
         _, singular, basis = torch.svd_lowrank(x, q=min(count + 8, *x.shape))
@@ -45,6 +51,11 @@ class Whitening(NamedTuple):
 
     def _turned(self, rows: Tensor) -> Tensor:
         return ((rows @ self.basis).mul_(self.boost) @ self.basis.mT).add_(rows)
+
+
+def usual_variance(norms: Tensor, width: int) -> Tensor:
+    """The mean square of the entries of tokens with these norms. None counts for more than `OUTLIER` medians."""
+    return norms.fmin(OUTLIER * norms.where(norms > 0, torch.nan).nanmedian()).square().mean() / width
 
 
 def output_scales(variances: Tensor, gradient: Tensor) -> Tensor:

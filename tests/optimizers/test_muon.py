@@ -71,6 +71,16 @@ def test_whitening_evens_out_huge_directions_and_huge_channels():
     torch.testing.assert_close(whitening.gradient(torch.eye(48)), p.T)
 
 
+def test_a_huge_first_token_is_whitened_too_and_does_not_drown_the_others():
+    x = noise(500, 256) * torch.linspace(1, 10, 256)
+    usual = Whitening.of(x).gradient(x[1:]).norm(dim=1).mean().item()
+    x[0, [3, 200]] = torch.tensor([6e4, 2e4])
+    first = torch.stack([x[0], x[0] * torch.linspace(0.5, 2, 256)])  # of these rows, and of other text
+    whitening = Whitening.of(x)
+    assert whitening.gradient(first).norm(dim=1).max() < 3 * usual
+    assert whitening.gradient(x[1:]).norm(dim=1).mean().item() == pytest.approx(usual, rel=0.05)
+
+
 def test_two_steps_follow_the_stated_rule():
     model = randomize_adapters(add_adapters(tiny_model(), "down", rank=4, alpha=12, layers="0")).eval()
     [pair], outputs = lora_pairs(model).values(), []

@@ -40,7 +40,8 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
     assert medium == {("gsm8k", "gate_up"), ("gsm8k", "down"), ("gsm8k", "attention")}
     tuned = [lrs for run, lrs in asked.items() if (run.tuned, run.optimizer, run.strategy) == (True, "muon", "down")]
     assert tuned == [[0.005, 0.01, 0.02], [0.02], [0.02]]
-    assert "Make no claim" not in (text := (tmp_path / "results.md").read_text(encoding="utf-8"))
+    text = (tmp_path / "results.md").read_text(encoding="utf-8")
+    assert "Make no claim" not in text
     lines = text.split("## ")[1].splitlines()
     calls = {cells[0]: cells[6] for line in lines if len(cells := line[2:].split(" | ")) > 6}
     assert (calls["attention"], calls["down"], calls["full"]) == ("better", "worse", "the same within 2%")
