@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 DIRECTIONS = 64  # whitened one by one; the others share their mean variance
-DAMPING = 0.1  # added to each variance, as a share of their mean
+DAMPING = 0.1  # added to each variance, as a share of their mean without outliers
 OUTLIER = 3  # times the median norm
 MEMORY = 0.95  # the weight that a step's output variances still have in the next
 
@@ -38,8 +38,10 @@ class Whitening(NamedTuple):
         count = min(DIRECTIONS, x.shape[1] // 2, len(x))
         _, singular, basis = torch.svd_lowrank(x, q=min(count + 8, *x.shape))
         top = singular[None, :count].square()
-        rest = ((x.square().sum() - top.sum()).clamp(min=0) / (x.shape[1] - count) + DAMPING).rsqrt()
-        return cls(channels * rest, basis[:, :count], (top + DAMPING).rsqrt() / rest - 1)
+        # A token that is huge in all channels has left the others with less than their usual share of the variance.
+        damping = DAMPING * (usual_variance(x.norm(dim=1), x.shape[1]) / x.square().mean()).nan_to_num(1)
+        rest = ((x.square().sum() - top.sum()).clamp(min=0) / (x.shape[1] - count) + damping).rsqrt()
+        return cls(channels * rest, basis[:, :count], (top + damping).rsqrt() / rest - 1)
 
     def gradient(self, rows: Tensor) -> Tensor:
         """rows Pᵀ: a gradient of A, in whitened coordinates."""

@@ -81,6 +81,14 @@ def test_a_huge_first_token_is_whitened_too_and_does_not_drown_the_others():
     assert whitening.gradient(x[1:]).norm(dim=1).mean().item() == pytest.approx(usual, rel=0.05)
 
 
+@pytest.mark.parametrize("count", [1, 10])
+def test_tokens_that_are_huge_in_every_channel_do_not_drown_the_others(count):
+    x, others = noise(500, 256), noise(100, 256, seed=1)
+    usual = Whitening.of(x).gradient(others).norm().item()
+    x[:count] *= 600
+    assert Whitening.of(x).gradient(others).norm().item() == pytest.approx(usual, rel=0.2)
+
+
 def test_two_steps_follow_the_stated_rule():
     model = randomize_adapters(add_adapters(tiny_model(), "down", rank=4, alpha=12, layers="0")).eval()
     [pair], outputs = lora_pairs(model).values(), []
