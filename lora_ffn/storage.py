@@ -4,10 +4,7 @@ import json
 import os
 import secrets
 import shutil
-import signal
-import sys
 import tempfile
-import threading
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +14,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from lora_ffn.errors import LoraFfnError
+from lora_ffn.signals import unwinding_on_sigterm
 
 LOCK = ".lock"
 SCRATCH = ".lora_ffn-partial-"
@@ -147,7 +145,7 @@ def new_path(path: Path, *, overwrite: bool = False) -> Iterator[Path]:
     real = real_path(path)
     # Named after its target, so that it is the lock too, and the next writer clears what a killed one left.
     beside = real.with_name(f".{real.name[:40]}-{zlib.crc32(os.fsencode(real.name)):08x}.partial")
-    with _unwinding_on_sigterm(), claimed(beside, new=True, name=path):
+    with unwinding_on_sigterm(), claimed(beside, new=True, name=path):
         if real.exists() and not overwrite:
             raise LoraFfnError(f"Another command has written {path} in the meantime. Choose another name.")
         with atomic_write(real.parent, stage_in=beside) as stage, writing(path):
@@ -168,7 +166,7 @@ def new_folder(folder: Path, last: str) -> Iterator[Path]:
     """Yield where to write the files of the new or empty `folder`, which does not load without the one named `last`."""
     with ExitStack() as stack:
         if folder.exists():  # it may be a mount point or someone's working directory, so it is filled, not replaced
-            stack.enter_context(_unwinding_on_sigterm())
+            stack.enter_context(unwinding_on_sigterm())
             stack.enter_context(claimed(folder))
             check_empty(folder)
             draft = stack.enter_context(atomic_write(folder, last))
@@ -178,16 +176,6 @@ def new_folder(folder: Path, last: str) -> Iterator[Path]:
         yield draft
         for path in filter(Path.is_file, draft.rglob("*")):  # safetensors lets only the owner read its files
             shutil.copymode(draft / last, path)
-
-
-@contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """By default that signal ends the process on the spot, which would leave its drafts behind."""
-    with ExitStack() as undo:
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            undo.callback(signal.signal, signal.SIGTERM, signal.SIG_DFL)
-        yield
 
 
 def remove(path: Path) -> None:

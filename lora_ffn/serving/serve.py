@@ -18,6 +18,7 @@ from lora_ffn.serving.app import Api
 from lora_ffn.serving.models import open_models
 from lora_ffn.serving.requests import ApiError
 from lora_ffn.serving.scheduler import Scheduler
+from lora_ffn.signals import unwinding_on_sigterm
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def serve(
         raise LoraFfnError(f"--host {config.host} needs an API key. Set {KEY_VARIABLE}, or pass --api-key.")
     with _listening(config):
         family, kind, protocol, _, address = socket.getaddrinfo(config.host, config.port, type=socket.SOCK_STREAM)[0]
-    with socket.socket(family, kind, protocol) as listener:
+    with unwinding_on_sigterm(), socket.socket(family, kind, protocol) as listener:
         with _listening(config):  # a port that is taken shows before the weights load
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
             listener.bind(address)

@@ -7,6 +7,11 @@ import openai
 from lora_ffn import serve
 
 
+def client_of(server, key="none"):
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    return openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=direct)
+
+
 @contextmanager
 def serving(*runs, **options):
     """A server on a free loopback port, and the real client for it."""
@@ -15,10 +20,8 @@ def serving(*runs, **options):
         task = pool.submit(serve, *runs, port=0, dtype="float32", ready=ready.set_result, **options)
         task.add_done_callback(lambda _: ready.done() or ready.set_exception(task.exception()))
         server = ready.result()
-        direct = openai.DefaultHttpxClient(trust_env=False)
         try:
-            key = options.get("api_key", "none")
-            with openai.OpenAI(base_url=server.url, api_key=key, max_retries=0, http_client=direct) as client:
+            with client_of(server, options.get("api_key", "none")) as client:
                 yield server, client
         finally:
             server.stop()

@@ -1,5 +1,6 @@
 import json
 import shutil
+import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from lora_ffn.generation.cache import SharedCache
 from lora_ffn.serving import app
 from tests.data.templates import source
 from tests.families import FAMILIES
-from tests.serving.support import ask, serving, wait_until
+from tests.serving.support import ask, client_of, serving, wait_until
 from tests.tiny import randomize_adapters, tiny_model, tiny_tokenizer
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -297,3 +298,17 @@ def test_a_model_that_needs_the_stock_cache_is_served(make_run):
     expected = [reply.completion for reply in generate(run, PROMPTS, max_new_tokens=6, dtype="float32")]
     with serving(run, max_new_tokens=6) as (_, client), ThreadPoolExecutor(4) as pool:
         assert list(pool.map(lambda text: ask(client, text).choices[0].message.content, PROMPTS)) == expected
+
+
+def test_sigterm_answers_the_open_requests_before_the_server_ends(run):
+    answers = []
+
+    def terminate(server):
+        answers.append(pool.submit(ask, client_of(server), "?"))
+        wait_until(lambda: server.scheduler.pending == 1)
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL, "it would end the tests"
+        signal.raise_signal(signal.SIGTERM)
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(SystemExit, match="143"):
+        serve(run, port=0, dtype="float32", names=["run"], ready=terminate)
+    assert answers[0].exception().status_code == 503
