@@ -32,6 +32,7 @@ Limits      The runs are short, so they show what a strategy learns from 96 to 6
             badly on E2E, so the default rate was made to fall with the number of adapted matrices. The default
             optimizer gained its scaling of outputs, tuned with gate_up alone. `down` drifted far, so the optimizer's
             whitening came to count a row's first token in full. All were checked on rows of the training files.
+            The intervals of drift and seconds, on their logarithms, were added halfway. The plan had only ranges.
 Cost        In training tokens of the 135M model, the stages are estimated at 1.5, 0.4, 0.7, 0.4, 0.6 and 0.7 million:
             three hours at 400 a second.
 """

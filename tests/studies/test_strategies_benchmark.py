@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import ttest_rel
 
 from lora_ffn import LoraFfnError
 
@@ -26,7 +27,8 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
         gaps = {"attention": -100, "down": 0 if run.task == "gsm8k" else 200}
         rows = rng.normal(1000 + gaps.get(run.strategy, 0), 5, 20).round().astype(int).tolist()
         lr = 0.01 if run.strategy == "full" else max(lrs, default=0.01)
-        return benchmark.Outcome("rows", "cpu", lr, False, run.rank, 0.1, rows)
+        drift = (0.4 if run.strategy == "down" else 0.1) * 2**run.seed
+        return benchmark.Outcome("rows", "cpu", lr, False, run.rank, drift, rows)
 
     monkeypatch.setattr(benchmark, "measure", measure)
     monkeypatch.setattr(benchmark, "draw", lambda *_: None)
@@ -45,6 +47,17 @@ def test_the_plan_is_followed_from_the_results_file_alone(benchmark, tmp_path, m
     lines = text.split("## ")[1].splitlines()
     calls = {cells[0]: cells[6] for line in lines if len(cells := line[2:].split(" | ")) > 6}
     assert (calls["attention"], calls["down"], calls["full"]) == ("better", "worse", "the same within 2%")
+    [down] = [line for line in lines if line.startswith("| down |")]
+    assert down.endswith("| 0.933 | 4.00x (4.00 to 4.00) |"), "what a seed does to all strategies alike is no noise"
+
+
+def test_the_interval_of_two_adapters_seconds_is_the_paired_t_interval_of_their_logarithms(benchmark):
+    seconds = {"gate_up-r12": [1.0, 2.0, 4.0, 3.0], "down-r24": [0.9, 1.5, 3.4, 2.8]}
+    runs = benchmark.tables("1.7b", {})[0].runs
+    results = dict.fromkeys(runs, benchmark.Outcome("rows", "cpu", rows=[1, 2]))
+    table = benchmark.Table("1.7b", "banking77", runs, results, seconds)
+    expected = ttest_rel(np.log(seconds["down-r24"]), np.log(seconds["gate_up-r12"])).confidence_interval()
+    assert table.time("down")[1:] == pytest.approx(np.exp(expected))
 
 
 @pytest.mark.slow
@@ -73,6 +86,6 @@ def test_every_stage_runs_on_a_tiny_model(benchmark, tiny_folder, tmp_path, monk
     monkeypatch.setattr(benchmark, "TIMED", (benchmark.FIRST,))
     benchmark.main([*command, "--time"])
     assert set(json.loads(results.with_suffix(".seconds.json").read_bytes())["e2e"]) == {"gate_up-r2", "down-r4"}
-    assert results.with_suffix(".md").read_text(encoding="utf-8").count("Time (range)") == 1
+    assert results.with_suffix(".md").read_text(encoding="utf-8").count("Time over gate_up's") == 1
     assert b"secret" not in results.read_bytes()
     assert results.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
