@@ -1,5 +1,6 @@
 """The standings as a recommendation: the cheapest variant that is shown to be good enough, or what would show it."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
@@ -56,6 +57,8 @@ def judge(standings: Standings, metric: str) -> Verdict:
         behind = [names[index] for index in standings.order if standings.behind[index]]
         trailing = f"; {_listed(behind)} measurably behind" if behind else ""
         needed = _needed(standings)
+        bound = (standings.lead + standings.half_widths)[:, first].max()
+        best += f", and no other is better by more than {bound:.2g}" if bound < math.inf else ""
         sentence = (
             f"The evidence is too thin to tell which adapter is the cheapest {within} {sure}: {best}{trailing}. "
             f"{_advice(standings, needed)}"

@@ -93,7 +93,7 @@ NO_DIFFERENCE = {
 )
 def test_without_a_true_difference_few_studies_find_one(case, seeds):
     rng = np.random.default_rng(0)
-    # With no margin, a study stops only at a false difference, and so takes every chance to find one.
+    # With no margin, only a false difference gives a pick.
     studies = [standings(NO_DIFFERENCE[case](rng), seeds=seeds, margin=0) for _ in range(500)]
     any_claim = [study.pick is not None and study.pick > 0 for study in studies]
     assert np.mean(any_claim) <= np.mean([study.beats.any() for study in studies]) <= 0.05
@@ -109,6 +109,22 @@ def test_further_seeds_go_only_to_the_close_call():
     rng = np.random.default_rng(0)
     found = standings(simulated(rng, [1.05, 1.0, 3.0], 5, seed_noise=0.02))
     assert found.differences.seeds.diagonal().tolist() == [5, 5, 2]
+
+
+def test_a_study_whose_rows_cannot_decide_stops_at_three_seeds_and_asks_for_rows():
+    table = simulated(np.random.default_rng(0), [1, 1, 1], 5, row_noise=0.5)
+    found = standings(table)
+    assert found.differences.seeds.diagonal().tolist() == [3, 3, 3]
+    assert judge(found, "loss").needed.row_multiple > 1
+    assert standings(table, min_seeds=5).differences.seeds.min() == 5
+
+
+@pytest.mark.parametrize("metric", ["loss", "bleu"])
+def test_a_thin_verdict_says_how_much_better_another_variant_may_be(metric):
+    found = verdict(simulated(np.random.default_rng(0), [1, 1.02, 1.04], row_noise=0.5), metric)
+    own = [pair for pair in found.differences if pair.first == found.variant]
+    bound = max(pair.high if metric == "loss" else -pair.low for pair in own)
+    assert f"no other is better by more than {bound:.2g}" in found.sentence
 
 
 def test_a_clear_study_stops_at_two_seeds():
