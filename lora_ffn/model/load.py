@@ -1,5 +1,6 @@
 """Load a checkpoint's config, tokenizer and weights, or say why that cannot be done."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -126,6 +127,7 @@ def load_model(options: ModelOptions, device: torch.device | str | None = None) 
     settings = _bitsandbytes(options, config)
     if quantization(options, config) == "nf4":
         import_bitsandbytes()
+        gc.collect()  # its layers and their weights refer to each other, so an earlier model may still hold memory
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         settings["attn_implementation"] = "eager"  # the default, SDPA, ignores the cap
     with _explained(options, "weights"):

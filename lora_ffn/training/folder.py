@@ -13,6 +13,7 @@ from lora_ffn.model.tokenizer_files import TOKENIZER_FILES, write_tokenizer
 from lora_ffn.outputs.folders import FolderKind, claimed_output, numbered_folders
 from lora_ffn.outputs.inputs import check_inputs_survive
 from lora_ffn.runs.cards import CARD, has_unedited_card, model_card
+from lora_ffn.runs.curve import draw_curve  # not later: importing matplotlib keeps the callers' locals, and the model
 from lora_ffn.runs.integrity import weights_file
 from lora_ffn.runs.log import Step, format_log
 from lora_ffn.runs.record import CHECKPOINTS, CURVE, LOG, RECORD, WEIGHTS, RunRecord, is_run, read_run
@@ -88,8 +89,6 @@ def finish_run(folder: Path, job: Job, trainer: Trainer, record: RunRecord, *, c
     with atomic_write(folder, last=RECORD) as stage:
         write_adapter(stage, job, trainer, record, trainer.adapter(), trainer.log)
         if curve:
-            from lora_ffn.runs.curve import draw_curve  # matplotlib is slow to import
-
             draw_curve(stage / CURVE, trainer.log, record.results["held_out_before"])
         if not (folder / CARD).exists():  # one that is there now is the user's
             (stage / CARD).write_text(model_card(record), encoding="utf-8")

@@ -75,6 +75,12 @@ def longest_row(corpus: Corpus, held_out: Corpus | None, config: TrainConfig) ->
     return max(corpus.longest, held_out.longest if held_out else 0) + (config.max_new_tokens or 0)
 
 
+def _parts(held_out: Corpus) -> dict[tuple[int, ...], int]:
+    """The rows that are evaluated at once, with their source's number, or 0 where sources are not told apart."""
+    sources = held_out.by_source() or {0: np.arange(len(held_out))}
+    return {part: source for source, rows in sources.items() for part in batched(rows.tolist(), EVAL_ROWS_AT_ONCE)}
+
+
 class Trainer:
     """Updates a model's adapters. With several processes, all make the same calls in the same order."""
 
@@ -115,7 +121,7 @@ class Trainer:
         self.reference: Reference = first.reference if first else Reference(self.policy, start)
         first_epoch = partial(map, self.schedule.rows, range(1, self.schedule.steps_per_epoch + 1))
         self._trained: ReferenceSums = first._trained if first else ReferenceSums(self.reference, corpus, first_epoch)
-        self._held_out = ReferenceSums(self.reference, held_out, self._held_out_parts) if held_out else None
+        self._held_out = ReferenceSums(self.reference, held_out, partial(_parts, held_out)) if held_out else None
         self.optimizer = (make_optimizer or OPTIMIZERS[config.optimizer])(lora_pairs(model), config)
         add_token_rows(self.optimizer, model, config.lr or 1)
         self.scales_loss = model.get_input_embeddings().weight.dtype == torch.float16
@@ -153,7 +159,7 @@ class Trainer:
         assert self._held_out is not None
         totals: dict[str, float] = defaultdict(float)
         counts: dict[str, float] = defaultdict(float)
-        for source, rows in self._held_out_by_source():
+        for rows, source in _parts(self._held_out.corpus).items():
             work = self._work(self._held_out, rows, None)
             measured = work.batch.evaluate(self.policy) if work.batch.groups else {}
             for name, value in (measured | work.figures).items():
@@ -179,16 +185,6 @@ class Trainer:
         self.load_adapter(state.adapter)
         load_state(self.optimizer, self.names, state.optimizer)
         self.log[:], self.loss_scale = state.log, state.loss_scale
-
-    def _held_out_parts(self) -> list[tuple[int, ...]]:
-        return [rows for _, rows in self._held_out_by_source()]
-
-    def _held_out_by_source(self) -> list[tuple[int, tuple[int, ...]]]:
-        """Each part with its source's number, or 0 where sources are not told apart."""
-        sources = (self.held_out and self.held_out.by_source()) or {0: np.arange(len(self.held_out or ()))}
-        return [
-            (source, part) for source, rows in sources.items() for part in batched(rows.tolist(), EVAL_ROWS_AT_ONCE)
-        ]
 
     def _work(self, sums: ReferenceSums, rows: Sequence[int], number: int | None) -> Work:
         """The objective's work on some rows of a corpus, for the step of that `number` or for evaluation."""
