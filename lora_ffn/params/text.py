@@ -12,6 +12,10 @@ from lora_ffn.terminal import byte_size
 
 Format = Literal["table", "markdown", "csv", "json"]
 Table = list[list[str]]  # the first row is the header
+ADVICE = (  # what docs/study.md supports
+    "Start with gate_up. In short runs on models of up to 1.7B, no strategy reached a measurably lower loss.\n"
+    "Larger models and long runs may differ: `lora-ffn compare` measures yours."
+)
 
 
 def render(report: ParameterReport, format: Format = "table") -> str:
@@ -68,7 +72,8 @@ def _parts(report: ParameterReport, markdown: bool) -> list[str | Table]:
         ["gated", str(ffn.d_ff), "3 · d_model · d_ff", f"{ffn.gated:,}"],
         ["gated, ⅔ width", str(ffn.two_thirds_width), "3 · d_model · ⅔ d_ff", f"{ffn.gated_two_thirds:,}"],
     ]
-    return [*parts, f"The FFNs hold {ffn.parameters:,} weights{share}.", designs]
+    parts += [f"The FFNs hold {ffn.parameters:,} weights{share}.", designs]
+    return [*parts, ADVICE] if "gate_up" in report.strategies else parts
 
 
 def _table(report: ParameterReport, columns: dict[str, Callable[[StrategyCost], str]]) -> Table:

@@ -10,6 +10,7 @@ from lora_ffn.adapters.attach import add_adapters
 from lora_ffn.cli import main
 from lora_ffn.errors import LoraFfnError
 from lora_ffn.params.report import parameter_report
+from lora_ffn.params.text import render
 from tests.families import FAMILIES
 from tests.tiny import tiny_model
 
@@ -87,6 +88,11 @@ def test_a_classic_model_reports_its_own_formula_and_why_gate_up_is_missing():
     report = parameter_report(model=FAMILIES["gpt2"]())
     assert report.strategies["full"].formula == "L · 2 · r · (d_model + d_ff)"
     assert "no gate" in report.unavailable["gate_up"]
+
+
+@pytest.mark.parametrize(("family", "advised"), [("llama", True), ("gpt2", False)])
+def test_gate_up_is_advised_only_where_there_is_a_gate(family, advised):
+    assert ("Start with gate_up" in render(parameter_report(model=FAMILIES[family]()))) == advised
 
 
 def test_the_peak_follows_length_dtype_and_quantisation(tmp_path):
