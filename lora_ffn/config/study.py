@@ -51,7 +51,7 @@ class VerdictOptions(Options):
     min_seeds: int = Field(default=2, ge=2)
     """Every variant is trained on this many seeds, counted from --seed."""
     max_seeds: int = Field(default=5, ge=2, le=MOST_SEEDS)
-    """The variants in a call that is still close get further seeds, up to this many, while seeds could decide it."""
+    """The variants in a call that is still close get further seeds, up to this many, unless it needs far more."""
     seeds: list[NonNegativeInt] = []
     """Train every variant on exactly these seeds, in place of --min-seeds and --max-seeds."""
     margin: NonNegativeFloat = 0.05

@@ -7,10 +7,8 @@ from typing import Self
 
 import numpy as np
 
-from lora_ffn.config.study import MOST_SEEDS, VerdictOptions
+from lora_ffn.config.study import VerdictOptions
 from lora_ffn.studies.statistics import Differences
-
-FEWEST_TO_GIVE_UP = 3  # seeds; with two, the intervals are too wide to say even how much a thin verdict may cost
 
 
 @dataclass(frozen=True)
@@ -87,16 +85,16 @@ class Standings:
         return [index for index in self.order if index == candidate or self.may_outdo[index, candidate]]
 
     @property
-    def lacks_rows(self) -> bool:
-        """Whether the rows' own noise would hold up a pick on any number of seeds, if the differences stayed."""
-        return self.extended(MOST_SEEDS, self.differences.rows).pick is None
+    def is_futile(self) -> bool:
+        """Whether even twice the allowed seeds would give no pick, if the differences stayed as they are."""
+        return self.extended(2 * self.options.seed_counts[-1], self.differences.rows).pick is None
 
     def _cheapest(self, among: np.ndarray) -> int | None:
         return min((index for index in self.order if among[index]), key=lambda index: self.cost[index], default=None)
 
 
 def add_seeds(names: list[str], options: VerdictOptions, run: Callable[[dict[str, int]], Standings]) -> Standings:
-    """Give seeds to the close calls until none is left, they have all that the options allow, or seeds cannot help.
+    """Give seeds to the close calls until none is left, they have all that the options allow, or that is futile.
 
     `run` trains each variant on its number of seeds, and leaves out those that diverge.
     """
@@ -105,10 +103,8 @@ def add_seeds(names: list[str], options: VerdictOptions, run: Callable[[dict[str
         standings = run(counts)
         close = [standings.names[index] for index in standings.close]
         fewest = min((counts[name] for name in close), default=0)
-        if (
-            len(close) < 2
-            or fewest >= options.seed_counts[-1]
-            or (fewest >= FEWEST_TO_GIVE_UP and standings.lacks_rows)
-        ):
+        most = options.seed_counts[-1]
+        may_give_up = fewest > max(2, most / 2)  # from fewer seeds, the projection would forgo many verdicts
+        if len(close) < 2 or fewest >= most or (may_give_up and standings.is_futile):
             return standings
         counts = counts | {name: fewest + 1 for name in close if counts[name] == fewest}

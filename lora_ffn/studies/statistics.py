@@ -22,6 +22,8 @@ class Differences:
     """Of one seed's difference, over all rows."""
     row_variance: np.ndarray
     """Of one row's difference, over those seeds."""
+    residual_variance: np.ndarray
+    """Of the difference on one seed and one row, beyond what the seed and the row explain. Both above include some."""
     seeds: np.ndarray
     rows: int
 
@@ -29,18 +31,33 @@ class Differences:
     def of(cls, scores: Sequence[np.ndarray]) -> Self:
         """From each variant's scores [seeds, rows]. One with fewer seeds has the first of the others'."""
         counts = np.array([len(own) for own in scores])
-        mean, seed_variance, row_variance = np.zeros((3, len(scores), len(scores)))
+        mean, seed_variance, row_variance, residual = np.zeros((4, len(scores), len(scores)))
         for count in np.unique(counts):
             having = np.flatnonzero(counts >= count).tolist()
             table, block = np.stack([scores[index][:count] for index in having]), np.ix_(having, having)
             by_seed, by_row = (means[:, None] - means for means in (table.mean(axis=2), table.mean(axis=1)))
             mean[block] = by_seed.mean(axis=-1)
             seed_variance[block], row_variance[block] = _variance(by_seed), _variance(by_row)
-        return cls(mean, seed_variance, row_variance, np.minimum.outer(counts, counts), scores[0].shape[1])
+            rest = table - table.mean(axis=1, keepdims=True)
+            rest -= rest.mean(axis=2, keepdims=True)
+            freedom = max(1, (count - 1) * (table.shape[2] - 1))
+            residual[block] = np.array([((own - rest) ** 2).sum(axis=(1, 2)) for own in rest]) / freedom
+        return cls(mean, seed_variance, row_variance, residual, np.minimum.outer(counts, counts), scores[0].shape[1])
 
     def extended(self, seeds: int, rows: int) -> Self:
-        """The same means and variances, had they come from more evidence."""
-        return replace(self, seeds=np.maximum(self.seeds, seeds), rows=rows)
+        """The same means and sources of noise, had they come from more evidence, which averages the residual away."""
+
+        def averaged(variance: np.ndarray, before: np.ndarray | int, after: np.ndarray | int) -> np.ndarray:
+            return variance - np.minimum(variance, self.residual_variance / before) * (1 - before / after)
+
+        more = np.maximum(self.seeds, seeds)
+        return replace(
+            self,
+            seed_variance=averaged(self.seed_variance, self.rows, rows),
+            row_variance=averaged(self.row_variance, self.seeds, more),
+            seeds=more,
+            rows=rows,
+        )
 
     def half_widths(self, confidence: float, *, sequential: bool = False) -> np.ndarray:
         """Of intervals that hold for all pairs together, and if `sequential`, for all numbers of seeds too.

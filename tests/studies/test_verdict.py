@@ -119,6 +119,25 @@ def test_a_study_whose_rows_cannot_decide_stops_at_three_seeds_and_asks_for_rows
     assert standings(table, min_seeds=5).differences.seeds.min() == 5
 
 
+def test_giving_up_costs_next_to_no_verdicts(monkeypatch):
+    def verdicts():
+        return sum(standings(table, max_seeds=20).pick is not None for table in tables)
+
+    rng = np.random.default_rng(0)
+    tables = [simulated(rng, [1] * 3, 20, 100, seed_noise=0.003, noise=0.3) for _ in range(60)]
+    with_the_stop = verdicts()
+    monkeypatch.setattr(Standings, "is_futile", False)
+    assert with_the_stop >= 0.9 * verdicts() >= 10
+
+
+def test_the_variances_projected_from_few_seeds_or_rows_are_those_that_more_give():
+    table = simulated(np.random.default_rng(0), [1, 1], 2000, 2000, seed_noise=0.3, row_noise=0.3, noise=0.5)
+    whole = Differences.of(table)
+    few_seeds, few_rows = (Differences.of(part).extended(2000, 2000) for part in (table[:, :3], table[..., :3]))
+    assert few_seeds.row_variance == pytest.approx(whole.row_variance, rel=0.2)
+    assert few_rows.seed_variance == pytest.approx(whole.seed_variance, rel=0.2)
+
+
 @pytest.mark.parametrize("metric", ["loss", "bleu"])
 def test_a_thin_verdict_says_how_much_better_another_variant_may_be(metric):
     found = verdict(simulated(np.random.default_rng(0), [1, 1.02, 1.04], row_noise=0.5), metric)
