@@ -163,7 +163,8 @@ def test_by_default_a_trial_is_a_third_of_a_run_at_the_default_rate_and_all_held
     assert plan(optimizer="adamw") == (3 * 57, 3, 50, 50)
 
 
-def test_close_calls_gain_seeds_and_a_resumed_study_adds_only_the_new_ones(small, tmp_path, steps):
+def test_close_calls_gain_seeds_and_a_resumed_study_adds_only_the_new_ones(small, tmp_path, steps, monkeypatch):
+    monkeypatch.setattr("lora_ffn.studies.standings.Standings.is_futile", False)  # these options keep every call open
     options = {name: value for name, value in small.items() if name not in ("seeds", "lrs", "choose_rows")}
     options |= {"max_steps": 1, "samples": 0, "margin": 0, "confidence": 0.99999, "output": tmp_path}
     first = compare(**options, max_seeds=3)
