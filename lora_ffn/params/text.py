@@ -13,7 +13,7 @@ from lora_ffn.terminal import byte_size
 Format = Literal["table", "markdown", "csv", "json"]
 Table = list[list[str]]  # the first row is the header
 ADVICE = (  # what docs/study.md supports
-    "Start with gate_up. In short runs on models of up to 1.7B, no strategy measurably beat its loss.\n"
+    "Start with gate_up. In short runs on models of up to 360M, no strategy measurably beat its loss.\n"
     "Larger models and long runs may differ: `lora-ffn compare` measures yours."
 )
 
